@@ -1,0 +1,15 @@
+"""Write the loss, hand over what you believe, get the best action and a proof of how good it is."""
+
+from decisolve.errors import DecisionError, Infeasible, Unbounded
+from decisolve.spaces import Finite, Integers, Intervals, Reals, Simplex
+
+__all__ = [
+    "DecisionError",
+    "Finite",
+    "Infeasible",
+    "Integers",
+    "Intervals",
+    "Reals",
+    "Simplex",
+    "Unbounded",
+]

@@ -1,0 +1,1 @@
+"""Acting on a posterior: the public calls and their results."""

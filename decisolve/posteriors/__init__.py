@@ -1,0 +1,1 @@
+"""Every accepted form of a posterior, turned into states and weights."""

@@ -1,0 +1,1 @@
+"""Decision rules, judged before the data are seen."""
