@@ -1,0 +1,190 @@
+"""Draws in one canonical layout, handed out block by block so that a large input is never copied whole."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from decisolve.arrays import Array, States
+from decisolve.errors import DecisionError
+from decisolve.posteriors.batch import Batch
+from decisolve.posteriors.values import is_chunked, is_on_device, widened
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """The draws of a batch of posteriors, as views of the user's arrays.
+
+    Attributes:
+        arrays: Each variable as (*batch, *draw_shape, *state), of length 1 along any batch or draw axis that it
+            lacks. The one array of an unnamed state has the key None.
+        batch: The problems.
+        draw_shape: The axes that the draws run along; chains come first if there are several.
+        weights: Unnormalised, in the same layout; None for equal weights.
+        logarithmic: Whether `weights` holds their logarithms.
+        chains: The number of equally long Markov chains that lie one after another; 1 if unknown.
+        independent: Whether the draws are known to be independent.
+        unchecked: Variables that may hold NaN, because the loss is not seen to read them.
+    """
+
+    arrays: dict[Any, Any]
+    batch: Batch
+    draw_shape: tuple[int, ...]
+    weights: Any = None
+    logarithmic: bool = False
+    chains: int = 1
+    independent: bool = False
+    unchecked: frozenset[Any] = frozenset()
+    # What every problem shares is converted and checked once.
+    _shared: dict[Any, Array] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def count(self) -> int:
+        """The number of draws a problem."""
+        return math.prod(self.draw_shape)
+
+    @property
+    def named(self) -> bool:
+        """Whether a state is a dict of variables."""
+        return None not in self.arrays
+
+    @property
+    def state_shapes(self) -> dict[Any, tuple[int, ...]]:
+        """The shape of one draw of each variable."""
+        leading = len(self.batch.shape) + len(self.draw_shape)
+        return {name: array.shape[leading:] for name, array in self.arrays.items()}
+
+    @property
+    def numbers(self) -> int:
+        """How many numbers one problem holds."""
+        return self.count * (sum(map(math.prod, self.state_shapes.values())) + (self.weights is not None))
+
+    @property
+    def chunked(self) -> bool:
+        """Whether some of the draws or weights are Dask arrays."""
+        return is_chunked(self.weights) or any(map(is_chunked, self.arrays.values()))
+
+    @property
+    def chunk_edges(self) -> list[Array]:
+        """For each batch axis, the indices at which chunks start, and then its length."""
+        lazy = [array for array in (*self.arrays.values(), self.weights) if is_chunked(array)]
+        return [
+            np.unique(np.concatenate([[0, size], *(np.cumsum(a.chunks[axis]) for a in lazy if a.shape[axis] > 1)]))
+            for axis, size in enumerate(self.batch.shape)
+        ]
+
+    def keep(self, names: Collection[Any]) -> Sample:
+        """The same draws with only the variables in `names`."""
+        return replace(self, arrays={name: array for name, array in self.arrays.items() if name in names})
+
+    def block(self, rows: slice | Array) -> tuple[States, Array | None]:
+        """The checked states (problems, count, *state) and normalised weights (problems, count) of some problems.
+
+        The first axis has length 1 where the problems share an array. The arrays are read-only.
+        """
+        rows = _simplified(rows, self.batch.size)
+        states = {name: self._states(name, rows) for name in self.arrays}
+        return states if self.named else states[None], self.block_weights(rows)
+
+    def block_weights(self, rows: slice | Array) -> Array | None:
+        """The weights of `block` alone."""
+        if self.weights is None:
+            return None
+        if _WEIGHTS in self._shared:
+            return self._shared[_WEIGHTS]
+        weights = _normalised(np.asarray(self._select(self.weights, rows), dtype=np.float64), self.logarithmic)
+        weights.flags.writeable = False
+        if self._is_shared(self.weights):
+            self._shared[_WEIGHTS] = weights
+        return weights
+
+    def _states(self, name: Any, rows: slice | Array) -> Any:
+        if name in self._shared:
+            return self._shared[name]
+        array = self.arrays[name]
+        states = self._select(array, rows)
+        if isinstance(states, np.ndarray):
+            if states.dtype.kind == "f" and name not in self.unchecked and not np.isfinite(states).all():
+                raise self._not_finite(name, states, rows)
+            states.flags.writeable = False
+        if self._is_shared(array):
+            self._shared[name] = states
+        return states
+
+    def _is_shared(self, array: Any) -> bool:
+        return math.prod(array.shape[: len(self.batch.shape)]) == 1
+
+    def _select(self, array: Any, rows: slice | Array) -> Any:
+        """Some problems of `array` as (problems, count, *state), contiguous and widened: a view where possible."""
+        axes = len(self.batch.shape)
+        if self._is_shared(array):
+            part = array.reshape((1, *array.shape[axes:]))
+        elif axes == 1:
+            part = array[rows]
+        elif type(array) is np.ndarray and array.flags.c_contiguous and array.shape[:axes] == self.batch.shape:
+            part = array.reshape((-1, *array.shape[axes:]))[rows]
+        else:
+            numbers = np.arange(*rows.indices(self.batch.size)) if isinstance(rows, slice) else rows
+            where = np.unravel_index(numbers, self.batch.shape)
+            where = tuple(index % size for index, size in zip(where, array.shape))
+            part = array.vindex[where] if is_chunked(array) else array[where]
+        state = part.shape[1 + len(self.draw_shape) :]
+        full, flat = (len(part), *self.draw_shape, *state), (len(part), self.count, *state)
+        if type(part) is not np.ndarray and is_on_device(part):
+            with jax.enable_x64(True):
+                return jax.numpy.broadcast_to(part, full).astype(widened(part.dtype)).reshape(flat)
+        part = np.asarray(part)
+        if len(part) > 1 and 0 < abs(part.strides[0]) < abs(part.strides[len(self.draw_shape)]):
+            # Neighbouring problems are neighbours in memory: gather them first, then transpose within the cache.
+            part = part.copy(order="K")
+        part = part if part.shape == full else np.broadcast_to(part, full)
+        return np.ascontiguousarray(part, dtype=widened(part.dtype)).reshape(flat)
+
+    def _not_finite(self, name: Any, states: Array, rows: slice | Array) -> DecisionError:
+        first = tuple(np.argwhere(~np.isfinite(states))[0])
+        what = "The draws" if name is None else f"The draws of {name!r}"
+        place = f"draw {first[1]}"
+        if not self._is_shared(self.arrays[name]):
+            place += f" of {self.batch.describe(np.arange(self.batch.size)[rows][first[0]])}"
+        return DecisionError(
+            f"{what} hold {'NaN' if np.isnan(states[first]) else 'an infinite value'}, first at {place}. "
+            "Every draw must be finite: find out why this one is not, then remove or replace it."
+        )
+
+
+_WEIGHTS = object()
+
+
+def _simplified(rows: slice | Array, size: int) -> slice | Array:
+    """A slice where `rows` count upwards or repeat one problem, so that selecting them copies nothing."""
+    if size == 1:
+        return slice(0, 1)
+    if isinstance(rows, slice):
+        return rows
+    steps = np.diff(rows)
+    if not steps.any():
+        return slice(int(rows[0]), int(rows[0]) + 1)
+    return slice(int(rows[0]), int(rows[-1]) + 1) if (steps == 1).all() else rows
+
+
+def _normalised(weights: Array, logarithmic: bool) -> Array:
+    """Rows that sum to 1. Dividing by the largest first keeps huge and tiny weights in range."""
+    name = "log_weights" if logarithmic else "weights"
+    largest = weights.max(axis=1, keepdims=True)
+    if not (largest < np.inf).all():
+        advice = "" if logarithmic else " If they overflowed, pass their logarithms as log_weights."
+        raise DecisionError(f"The {name} hold NaN or an infinite value. Give every draw a finite weight.{advice}")
+    if not logarithmic and weights.min() < 0:
+        raise DecisionError("Some weights are negative. If they are logarithms, pass them as log_weights.")
+    if (largest == (-np.inf if logarithmic else 0)).any():
+        advice = "" if logarithmic else " If they underflowed, pass their logarithms as log_weights."
+        raise DecisionError(f"The {name} of a posterior give every draw zero weight. One must be positive.{advice}")
+    with np.errstate(under="ignore", over="ignore"):
+        scaled = np.exp(weights - largest) if logarithmic else weights / largest
+        scaled /= scaled.sum(axis=1, keepdims=True)
+    return scaled
