@@ -1,11 +1,13 @@
 """Write the loss, hand over what you believe, get the best action and a proof of how good it is."""
 
 from decisolve.errors import DecisionError, Infeasible, Unbounded
+from decisolve.posteriors.density import Density
 from decisolve.posteriors.draws import Draws
 from decisolve.spaces import Finite, Integers, Intervals, Reals, Simplex
 
 __all__ = [
     "DecisionError",
+    "Density",
     "Draws",
     "Finite",
     "Infeasible",

@@ -20,7 +20,7 @@ from decisolve.posteriors.numpyro_families import (
     scipy_twin,
 )
 from decisolve.posteriors.sample import Sample
-from decisolve.posteriors.scipy_families import NewStyle, classic_parameters, read_classic
+from decisolve.posteriors.scipy_families import NewStyle, classic_parameters, has_only_a_density, read_classic
 
 # A multivariate posterior gets this many draws, or as many as fit in `_MOST_NUMBERS`, but never under `_FEWEST_DRAWS`.
 _DRAWS = 2**16
@@ -98,7 +98,11 @@ def read_family(given: Any) -> Distribution | Multivariate | None:
     if hasattr(given, "log_prob"):
         return Multivariate(given) if given.event_shape else read_numpyro(given)
     if hasattr(given, "ppf"):
-        return read_classic(given)
+        distribution = read_classic(given)
+        if not has_only_a_density(given) or distribution.batch.shape:
+            return distribution
+        # SciPy would get each quantile from nested integrals, which is slow and steps over distant modes.
+        return read_density(Density(given.logpdf, lower=distribution.lower[0], upper=distribution.upper[0]))
     if hasattr(given, "icdf"):
         return NewStyle(given)
     return Multivariate(given) if names & {"multi_rv_frozen", "gaussian_kde"} else None

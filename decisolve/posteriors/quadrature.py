@@ -58,7 +58,7 @@ class Integral:
 def resolve(distribution: Distribution, landmarks: Array) -> Mesh:
     """A mesh that resolves a density, which need not be normalised."""
     mesh = Mesh.around(distribution, landmarks)
-    if np.isfinite(mesh.masses).all():
+    if np.isfinite(mesh.masses).all() and (mesh.total(mesh.masses) > 0).all():
         integral = integrate(mesh, lambda rows, x: np.ones(x.shape))
         if not integral.diverges.any():
             return integral.panels[0] if integral.refined.any() else mesh

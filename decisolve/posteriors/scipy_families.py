@@ -139,6 +139,14 @@ def classic_parameters(given: Any) -> dict[str, Any]:
     return dict(zip(names, given.args)) | given.kwds
 
 
+def has_only_a_density(given: Any) -> bool:
+    """Whether a continuous family defines neither its cdf nor its quantiles."""
+    import scipy.stats
+
+    family = type(getattr(given, "dist", given))
+    return all(getattr(family, name) is getattr(scipy.stats.rv_continuous, name) for name in ("_cdf", "_ppf"))
+
+
 def _is_stock(family: Any) -> bool:
     import scipy.stats
 
