@@ -1,0 +1,243 @@
+"""A user's cvxpy constraints, compiled once to a scaled cone program that Clarabel solves directly."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.constraints.duality import ROUNDING, rebalance
+from decisolve.errors import DecisionError, Infeasible
+from decisolve.spaces import Constraints
+
+EMPTY = "No action satisfies the bounds and constraints together. Loosen one of them."
+_EXAMPLE = "such as constraints=lambda a: [cost @ a <= budget, cvxpy.norm(a) <= 1]"
+
+
+class Cones:
+    """The actions a for which `limits - matrix @ (a / scale, u)` lies in a product of cones, for some u.
+
+    Attributes:
+        scale: The size that the constraints suggest for each entry of the flat action.
+        linear: The rows (A, b), with A @ a <= b, that need no u.
+        curved: Whether the constraints say more than `linear` does.
+    """
+
+    def __init__(self, constraints: Constraints, shape: tuple[int, ...]) -> None:
+        import cvxpy as cp
+        from scipy import sparse
+
+        size = math.prod(shape)
+        self._variable = cp.Variable(shape if len(shape) < 2 else size)
+        action = self._variable if len(shape) < 2 else cp.reshape(self._variable, shape, order="C")
+        given = _read(constraints, action)
+        comparisons = cp.constraints.Inequality, cp.constraints.Equality
+        self._nonlinear = [c for c in given if not (isinstance(c, comparisons) and c.expr.is_affine())]
+        problem = cp.Problem(cp.Minimize(cp.sum(self._variable)), given)
+        data = _compile(problem)
+        self._has_own_variables = len(problem.variables()) > 1
+        self._dims = dims = data["dims"]
+        # Only the action has a cost, which tells its columns from those that cvxpy added.
+        matrix = sparse.csr_array(data["A"])[:, np.argsort(data["c"] == 0, kind="stable")]
+        matrix.eliminate_zeros()
+        limits, flat = np.array(data["b"]), dims.zero + dims.nonneg
+        if (limits[dims.zero : flat] == -np.inf).any():
+            raise Infeasible(EMPTY)
+        void = np.flatnonzero(limits[dims.zero : flat] == np.inf) + dims.zero
+        limits[void] = 0.0
+        matrix = sparse.csr_array(sparse.diags_array(np.isin(np.arange(len(limits)), void, invert=True) * 1.0) @ matrix)
+        if not (np.isfinite(matrix.data).all() and np.isfinite(limits).all()):
+            raise DecisionError("The constraints hold NaN or an infinite coefficient. Give them finite numbers.")
+
+        plain = np.flatnonzero(np.diff(matrix[:flat, size:].indptr) == 0)
+        equal = plain[plain < dims.zero]
+        signs, picked = np.repeat([1.0, -1.0], [len(plain), len(equal)]), np.concatenate([plain, equal])
+        self.linear = signs[:, None] * matrix[picked][:, :size].toarray(), signs * limits[picked]
+        self.curved = len(plain) < len(limits)
+
+        sizes = [1] * flat + [*dims.soc, *(n * (n + 1) // 2 for n in dims.psd)]
+        sizes += [3] * (dims.exp + len(dims.p3d)) + [len(powers) + 1 for powers in getattr(dims, "pnd", [])]
+        self._cone_of_row = np.repeat(np.arange(len(sizes)), sizes).astype(int)
+        self._matrix, self._limits, scale = _equilibrate(matrix, limits, self._cone_of_row, flat, len(dims.soc))
+        self.scale = scale[:size]
+
+    def holds(self, action: Array, slack: float = ROUNDING) -> bool:
+        """Whether a flat action satisfies what `linear` leaves out, to `slack` times the size of its two sides."""
+        if self._has_own_variables:
+            nearest = self.minimize(action, np.diag(self.scale**-2.0), np.zeros((1, len(action))), np.zeros(1))
+            reach = 1e-6 * (self.scale + np.abs(action))
+            return nearest is not None and bool((np.abs(nearest[0] - action) <= reach).all())
+        self._variable.save_value(action.reshape(self._variable.shape))
+        with np.errstate(all="ignore"):
+            for constraint in self._nonlinear:
+                excess = np.max(np.abs(constraint.residual))
+                if not excess <= 0:
+                    sides = [np.max(np.abs(side.value)) for side in constraint.args]
+                    if not excess <= slack * sum(sides) < np.inf:
+                        return False
+        return True
+
+    def minimize(
+        self,
+        centre: Array,
+        curvature: Array,
+        slopes: Array,
+        errors: Array,
+        box: tuple[Array, Array] | None = None,
+        reach: Array | float = 0.0,
+    ) -> tuple[Array, Array, Array] | None:
+        """Minimise `max(slopes @ s - errors) + s @ curvature @ s / 2` over the actions `centre + s` in `box`.
+
+        `reach` is the size of step expected, which matters only where the constraints have no size of their own.
+
+        Returns:
+            The action, the multipliers of the slopes and the dual point of the cones; None if the solver fails.
+        """
+        from scipy import sparse
+
+        size, total = len(centre), self._matrix.shape[1]
+        limits = self._limits - self._matrix[:, :size] @ (centre / self.scale)
+        zoom = max(np.abs(self._limits).max(initial=0), np.abs(centre / self.scale).max())
+        zoom = zoom or np.max(np.abs(reach) / self.scale) or 1.0
+        scale = zoom * self.scale
+        slopes, curvature = slopes * scale, curvature * scale * scale[:, None]
+        unit = np.abs(slopes[np.argmin(errors)]).max() or np.abs(curvature).max() or 1.0
+
+        # The last variable stands above every plane of the objective.
+        rows, room = np.column_stack([slopes / unit, -np.ones(len(slopes))]), errors / unit
+        if box is not None:
+            rows = np.concatenate([rows, np.eye(size, size + 1), -np.eye(size, size + 1)])
+            room = np.concatenate([room, (box[1] - centre) / scale, (centre - box[0]) / scale])
+        rows, room = rows[np.isfinite(room)], room[np.isfinite(room)]
+        norms = np.maximum(np.abs(rows).max(axis=1), np.abs(room))
+        rows = rows / norms[:, None]
+        added = [sparse.coo_array(rows[:, :-1]), sparse.coo_array((len(rows), total - size)), rows[:, -1:]]
+        matrix = sparse.vstack(
+            [sparse.hstack([self._matrix, sparse.coo_array((len(limits), 1))]), sparse.hstack(added)]
+        )
+        quadratic = sparse.csc_array(np.triu(curvature / unit))
+        quadratic.resize(total + 1, total + 1)
+        cost = np.zeros(total + 1)
+        cost[-1] = 1.0
+        found = self._solve(quadratic, cost, matrix.tocsc(), np.concatenate([limits / zoom, room / norms]))
+        if found is None:
+            return None
+        point, duals = found
+        weights = (duals[len(limits) :] / norms)[: len(slopes)]
+        return centre + scale * point[:size], weights, duals[: len(limits)] * unit / zoom
+
+    def cut(self, duals: Array) -> tuple[Array, float] | None:
+        """The inequality `row @ a <= limit` that a dual point proves, if the added variables cancel from it."""
+        from scipy import sparse
+
+        size, count = len(self.scale), len(duals)
+        largest = np.abs(duals).max(initial=0)
+        if not largest:
+            return None
+        # Each cone's share of the dual point stays in the dual cone under any non-negative factor.
+        shares = sparse.csr_array((duals / largest, (self._cone_of_row, np.arange(count))))
+        rows, limits = shares @ self._matrix, shares @ self._limits
+        added, noise = rows[:, size:], abs(rows).max()
+        factors = rebalance(added, np.ones(len(limits)), np.zeros(added.shape[1]), noise)
+        if (np.abs(factors @ added) > 10 * ROUNDING * noise * factors.max()).any():
+            return None
+        return largest * (factors @ rows[:, :size]) / self.scale, float(largest * factors @ limits)
+
+    def _solve(self, quadratic: Any, cost: Array, matrix: Any, limits: Array) -> tuple[Array, Array] | None:
+        import clarabel
+        from cvxpy.reductions.solvers.conic_solvers.clarabel_conif import dims_to_solver_cones
+
+        settings = clarabel.DefaultSettings()
+        settings.verbose = settings.presolve_enable = settings.chordal_decomposition_enable = False
+        settings.max_threads = 1
+        settings.tol_feas = settings.tol_gap_abs = settings.tol_gap_rel = 1e-13
+        cones = [*dims_to_solver_cones(self._dims), clarabel.NonnegativeConeT(len(limits) - len(self._limits))]
+        result = clarabel.DefaultSolver(quadratic, cost, matrix, limits, cones, settings).solve()
+        point, duals = np.array(result.x), np.array(result.z)
+        # A run that stalls short of these tight tolerances is still of use: callers check all that they take from it.
+        if "Infeasible" in str(result.status) or not (np.isfinite(point).all() and np.isfinite(duals).all()):
+            return None
+        return point, duals
+
+
+def _read(constraints: Constraints, action: Any) -> list[Any]:
+    import cvxpy as cp
+
+    try:
+        given = constraints(action)
+    except Exception as error:
+        if not _is_syntax_error(error):
+            raise
+        raise DecisionError(
+            f"constraints receives a cvxpy variable, which refused an operation ({str(error).strip()[:200]}). Write "
+            f"it in cvxpy's syntax, with cvxpy's functions and one <=, >= or == in each constraint, {_EXAMPLE}."
+        ) from error
+    listed = list(given) if isinstance(given, list | tuple) or hasattr(given, "__next__") else [given]
+    for constraint in listed:
+        if not isinstance(constraint, cp.constraints.constraint.Constraint):
+            raise DecisionError(
+                f"constraints must return cvxpy constraints on its argument, {_EXAMPLE}, "
+                f"but it returned a {type(constraint).__name__}."
+            )
+        if not constraint.is_dcp():
+            raise DecisionError(
+                f"cvxpy cannot see that the constraint {str(constraint)[:200]} is convex. Write it as convex <= "
+                "concave or linear == linear, or move it into the loss as a value of inf."
+            )
+    return listed
+
+
+def _is_syntax_error(error: Exception) -> bool:
+    """Whether cvxpy refused an operation, as opposed to the user's own code failing."""
+    trace = error.__traceback__
+    while trace is not None and trace.tb_next is not None:
+        trace = trace.tb_next
+    module = trace.tb_frame.f_globals.get("__name__", "") if trace else ""
+    return module.startswith(("cvxpy", "jax")) or (isinstance(error, TypeError) and "abs()" in str(error))
+
+
+def _compile(problem: Any) -> dict[str, Any]:
+    import cvxpy as cp
+
+    if problem.is_mixed_integer():
+        raise DecisionError("The constraints use an integer cvxpy variable. Make it part of an Integers action.")
+    try:
+        return problem.get_problem_data(cp.CLARABEL, ignore_dpp=True)[0]
+    except (ValueError, cp.error.ParameterError, cp.error.SolverError) as error:
+        raise DecisionError(f"cvxpy cannot compile the constraints: {error}") from error
+
+
+def _equilibrate(matrix: Any, limits: Array, cone_of_row: Array, flat: int, socs: int) -> tuple[Any, Array, Array]:
+    """Scale cones and columns so that the logarithms of the coefficients are least, which undoes any units.
+
+    cvxpy writes a square as p * q >= |x|^2 with p = 1, through the rows p + q and p - q of a second-order cone.
+    Such a cone may also trade a factor between p and q, without which a large square loses every digit.
+    """
+    from scipy import sparse
+    from scipy.sparse.linalg import lsmr
+
+    count, size = matrix.shape
+    if not count:
+        return matrix, limits, np.ones(size)
+    heads = np.searchsorted(cone_of_row, np.arange(flat, flat + socs))
+    heads = heads[np.bincount(cone_of_row)[flat : flat + socs] > 2]
+    first, second = abs(matrix[heads]), abs(matrix[heads + 1])
+    heads = heads[(abs(first - second).sum(axis=1) == 0) & (first.sum(axis=1) > 0)]
+    turn = sparse.eye_array(count, format="lil")
+    turn[heads, heads + 1] = turn[heads + 1, heads] = 1.0
+    turn[heads + 1, heads + 1] = -1.0
+    whole = sparse.coo_array(turn.tocsr() @ sparse.hstack([matrix, limits[:, None]]))
+    whole.eliminate_zeros()
+
+    # A row's logarithm is that of its cone, plus or minus the factor traded; the limits keep their size.
+    trades = sparse.lil_array((count, len(heads)))
+    trades[heads, np.arange(len(heads))], trades[heads + 1, np.arange(len(heads))] = 1.0, -1.0
+    of_row = sparse.hstack([sparse.eye_array(cone_of_row[-1] + 1, format="csr")[cone_of_row], trades], format="csr")
+    system = sparse.hstack([of_row[whole.row], sparse.eye_array(size + 1, size, format="csr")[whole.col]], format="csr")
+    logs = lsmr(system, -np.log2(np.abs(whole.data)), atol=1e-7, btol=1e-7, maxiter=500)[0].round()
+    factors, scale = 2.0 ** (of_row @ logs[:-size]), 2.0 ** logs[-size:]
+    factors[np.concatenate([heads, heads + 1])] /= 2
+    whole = sparse.csr_array(turn.tocsr() @ (whole * factors[:, None] * np.append(scale, 1.0)))
+    return whole[:, :-1], whole[:, [-1]].toarray().ravel(), scale

@@ -1,0 +1,153 @@
+"""Linear programs whose lower bounds are recomputed from multipliers, never taken on a solver's word."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from decisolve.arrays import Array
+
+# A sum counts as zero when it is this small beside its terms: what is left is rounding.
+ROUNDING = 1e-13
+
+
+def rebalance(rows: Any, multipliers: Array, cost: Array, noise: Array | float = 0.0) -> Array:
+    """Nudge non-negative multipliers until `cost + multipliers @ rows` vanishes to rounding, where they can.
+
+    Solvers leave a residual near their tolerance, and over an open direction any residual is an infinite error.
+    `rows` may be sparse.
+    """
+    for _ in range(4):
+        residual = cost + multipliers @ rows
+        size = np.abs(cost) + multipliers @ abs(rows) + noise
+        if (np.abs(residual) <= 0.1 * ROUNDING * size).all():
+            break
+        size[size == 0] = 1.0
+        root = np.sqrt(multipliers)
+        if isinstance(rows, np.ndarray):
+            change = np.linalg.lstsq((rows * root[:, None] / size).T, -residual / size, rcond=1e-15)[0]
+        else:
+            from scipy.sparse.linalg import lsmr
+
+            change = lsmr((rows * root[:, None] / size).T, -residual / size, atol=1e-10, btol=1e-10, conlim=0)[0]
+        multipliers = np.maximum(multipliers + root * change, 0.0)
+    return multipliers
+
+
+def dual_bound(
+    cost: Array,
+    rows: Array,
+    limits: Array,
+    multipliers: Array,
+    lower: Array,
+    upper: Array,
+    free: Array,
+    noise: Array | float = 0.0,
+) -> float:
+    """A lower bound on `cost @ y` where `rows @ y <= limits` and `lower <= y <= upper`, for any multipliers.
+
+    `free` marks the entries that the minimiser does not press against a bound. `noise` is, for each entry, the size
+    of the terms that were summed to make its coefficients.
+    """
+    used = multipliers > 0
+    rows, limits, noise = rows[used], limits[used], np.broadcast_to(noise, cost.shape)
+    multipliers = rebalance(rows[:, free], multipliers[used], cost[free], noise[free])
+    residual = cost + multipliers @ rows
+    pressed = np.abs(residual) > ROUNDING * (np.abs(cost) + multipliers @ np.abs(rows) + noise)
+    worst = np.where(residual > 0, lower, upper)
+    # A residual that is only rounding is charged at the origin, which callers keep near the minimiser.
+    worst = np.where(pressed, worst, np.clip(0.0, lower, upper))
+    return float(residual @ worst - multipliers @ limits)
+
+
+class LinearProgram:
+    """Minimise `cost @ y` over rows that may be added, and a box that may change, between warm-started solves.
+
+    The caller scales the columns, so that steps and costs of about 1 matter.
+    """
+
+    def __init__(self, size: int) -> None:
+        import highspy
+
+        self.rows, self.limits = np.empty((0, size)), np.empty(0)
+        self._columns = np.arange(size, dtype=np.int32)
+        self._status = highspy.HighsModelStatus
+        self._highs = highspy.Highs()
+        self._highs.setOptionValue("output_flag", False)
+        self._highs.setOptionValue("presolve", "off")
+        self._highs.setOptionValue("small_matrix_value", 1e-12)
+        self._highs.setOptionValue("simplex_iteration_limit", 50_000)
+        for side in ("primal", "dual"):
+            self._highs.setOptionValue(f"{side}_feasibility_tolerance", 1e-10)
+        self._highs.addVars(size, np.zeros(size), np.zeros(size))
+
+    def add(self, rows: Array, limits: Array) -> None:
+        """Require `rows @ y <= limits`."""
+        norms = np.abs(rows).max(axis=1, initial=np.finfo(float).tiny)
+        rows, limits = rows / norms[:, None], limits / norms
+        row, column = np.nonzero(rows)
+        starts = np.searchsorted(row, np.arange(len(rows)))
+        self._highs.addRows(len(rows), np.full(len(rows), -np.inf), limits, len(row), starts, column, rows[row, column])
+        self.rows, self.limits = np.concatenate([self.rows, rows]), np.concatenate([self.limits, limits])
+
+    def solve(self, cost: Array, lower: Array, upper: Array) -> Array | None:
+        """A minimiser, or None if the program is empty, unbounded or too hard."""
+        self._cost, self._lower, self._upper = cost, lower, upper
+        self._highs.changeColsCost(len(cost), self._columns, cost)
+        self._highs.changeColsBounds(len(cost), self._columns, lower, upper)
+        self._highs.run()
+        if self._highs.getModelStatus() != self._status.kOptimal:
+            return None
+        return np.array(self._highs.getSolution().col_value)
+
+    def bound(self, noise: Array | float = 0.0) -> float:
+        """What the last solve proves about the minimum: inf if the program is empty, -inf if nothing."""
+        status, box = self._highs.getModelStatus(), (self._lower, self._upper)
+        if status == self._status.kOptimal:
+            solution = self._highs.getSolution()
+            point = np.array(solution.col_value)
+            free = (self._lower < point) & (point < self._upper)
+            return dual_bound(self._cost, self.rows, self.limits, -np.array(solution.row_dual), *box, free, noise)
+        if status == self._status.kInfeasible:
+            ray, free = -np.array(self._highs.getDualRay()[2]), np.isinf(self._lower) & np.isinf(self._upper)
+            if dual_bound(np.zeros_like(self._cost), self.rows, self.limits, ray, *box, free) > 0:
+                return np.inf
+        return -np.inf
+
+
+def least_distance(rows: Array, limits: Array) -> tuple[Array, Array] | None:
+    """The shortest y with `rows @ y <= limits` and its multipliers; None if there is none.
+
+    This is Lawson and Hanson's reduction to non-negative least squares. It is accurate when y is about 1 long.
+    """
+    from scipy.optimize import nnls
+
+    # The margin keeps rounding from making the two sides of an equality contradict each other.
+    margin = 0.1 * ROUNDING * np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    columns = np.column_stack([rows, limits + margin])
+    norms = np.sqrt(np.einsum("ij,ij->i", columns, columns))
+    norms[norms == 0] = 1.0
+    columns /= norms[:, None]
+    if not np.isfinite(norms).all():
+        return None
+    target = np.zeros(columns.shape[1])
+    target[-1] = -1.0
+    try:
+        weights, distance = nnls(columns.T, target, maxiter=20 * sum(columns.shape))
+    except RuntimeError:
+        return None
+    if distance < 1e-9:
+        return None
+    # Summing the rows would cancel badly when they nearly oppose, so the active ones are solved as equalities.
+    active = weights > 0
+    point = _shortest_solution(columns[active, :-1], limits[active] / norms[active])
+    return point, weights / norms / distance**2
+
+
+def _shortest_solution(rows: Array, values: Array) -> Array:
+    from scipy.linalg import lstsq
+
+    if not len(rows):
+        return np.zeros(rows.shape[1])
+    return lstsq(rows, values, cond=1e-15, lapack_driver="gelsy", check_finite=False)[0]

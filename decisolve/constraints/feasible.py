@@ -1,0 +1,288 @@
+"""The actions that one problem allows: its bounds, its linear rows and its cones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.constraints.cones import EMPTY, Cones
+from decisolve.constraints.duality import ROUNDING, LinearProgram, least_distance
+from decisolve.errors import DecisionError, Infeasible
+from decisolve.spaces import Integers, Intervals, Region, Simplex, Space
+
+# Tangent planes to the cones that one call may add, and that a set may hold.
+CUTS_PER_CALL = 32
+MAX_CUTS = 2000
+
+
+def feasible_set(region: Region, row: int = 0) -> FeasibleSet:
+    """The feasible set of one problem of `region`. Raises Infeasible if it is empty."""
+    return next(feasible_sets(region.rows([row])))
+
+
+def feasible_sets(region: Region) -> Iterator[FeasibleSet]:
+    """The feasible set of each problem in turn. The constraints are read and compiled once for all of them."""
+    space = region.space
+    cones = None if space.constraints is None else Cones(space.constraints, space.shape)
+    for row, (lower, upper) in enumerate(zip(region.lower, region.upper)):
+        if row == 0 or not (
+            np.array_equal(lower, region.lower[row - 1]) and np.array_equal(upper, region.upper[row - 1])
+        ):
+            feasible = FeasibleSet(space, np.ravel(lower), np.ravel(upper), cones)
+        yield feasible
+
+
+class FeasibleSet:
+    """A convex set of actions, or the whole numbers in one.
+
+    Attributes:
+        shape: The shape of an action. The other attributes describe it flattened.
+        lower: The least value of each entry, given as a bound or as a constraint on that entry alone.
+        upper: The greatest, likewise.
+        rows: With `limits`, the other linear constraints: `rows @ a <= limits`.
+        cones: The constraints that are not linear, if any.
+        whole: Whether actions are whole numbers.
+        scale: The size of each entry that the bounds and constraints suggest.
+        point: Some feasible action.
+    """
+
+    def __init__(self, space: Space, lower: Array, upper: Array, cones: Cones | None) -> None:
+        self.shape, self.whole = space.shape, isinstance(space, Integers)
+        rows, limits = _own_rows(space) if cones is None else cones.linear
+        self.lower, self.upper, self.rows, self.limits = _fold_bounds(lower, upper, rows, limits, self.whole)
+        self.cones = cones if cones is not None and cones.curved else None
+        self.scale = np.ones(len(lower)) if cones is None else cones.scale
+        self._program = cones
+        self._cuts = self.rows, self.limits
+        self.point = self.project(np.zeros(self.shape)).ravel()
+
+    @property
+    def linear(self) -> tuple[Array, Array]:
+        """(A, b) such that, besides the bounds, every feasible action has `A @ a.ravel() <= b`.
+
+        An equality is two rows. Tangent planes to the cones join them as they are found.
+        """
+        return self._cuts
+
+    def contains(self, actions: Array) -> Array:
+        """Which of the (K, *shape) actions are feasible, up to rounding."""
+        points = np.reshape(actions, (len(actions), len(self.lower)))
+        inside = self._within(points, points, self.rows, self.limits)
+        if self.whole:
+            inside &= (points == np.round(points)).all(axis=1)
+        if self.cones is not None:
+            inside[inside] = [self.cones.holds(point) for point in points[inside]]
+        return inside
+
+    def may_meet(self, lower: Array, upper: Array) -> Array:
+        """Which of the (K, *shape) boxes may hold a feasible action: false only where one surely holds none."""
+        lower = np.maximum(np.reshape(lower, (len(lower), len(self.lower))), self.lower)
+        upper = np.minimum(np.reshape(upper, (len(upper), len(self.lower))), self.upper)
+        if self.whole:
+            lower, upper = np.ceil(lower), np.floor(upper)
+        meets = (lower <= upper).all(axis=1) & self._within(lower, upper, *self.linear)
+        if self.cones is None:
+            return meets
+        finite = np.flatnonzero(meets & np.isfinite(lower).all(axis=1) & np.isfinite(upper).all(axis=1))
+        for box in finite[:: math.ceil(len(finite) / CUTS_PER_CALL) or 1]:
+            if meets[box] and (cut := self.separate(lower[box] / 2 + upper[box] / 2)) is not None:
+                meets &= self._within(lower, upper, *cut)
+        return meets
+
+    def box(self) -> tuple[Array, Array]:
+        """The tightest proven bounds on each entry, in the action's shape; infinite where the set is open."""
+        lower, upper = self._box
+        return lower.reshape(self.shape).copy(), upper.reshape(self.shape).copy()
+
+    def project(self, action: Array) -> Array:
+        """A feasible action near `action`."""
+        point = np.ravel(action).astype(np.float64)
+        return (self._nearest_whole(point) if self.whole else self.nearest(point)).reshape(self.shape)
+
+    def holds(self, point: Array) -> bool:
+        """Whether a flat action is in the convex set, whole or not."""
+        return self.holds_linear(point) and (self.cones is None or self.cones.holds(point))
+
+    def holds_linear(self, point: Array) -> bool:
+        """Whether a flat action satisfies the bounds and the rows."""
+        if not ((self.lower <= point) & (point <= self.upper)).all():
+            return False
+        rounding = ROUNDING * (np.abs(self.rows) @ np.abs(point) + np.abs(self.limits))
+        return bool((self.rows @ point <= self.limits + rounding).all())
+
+    def nearest(self, point: Array) -> Array:
+        """A flat action of the convex set near `point`, whole or not."""
+        near = self.nearest_linear(point)
+        if self.cones is None or self.cones.holds(near):
+            return near
+        # The solver's answer may be a hair outside, so it is drawn towards the interior, as little as will do.
+        found = self._nearest_curved(point)
+        near = self.nearest_linear(point if found is None else found[0])
+        inside = self.pull_inside(near)
+        if inside is not None:
+            return inside
+        if self.cones.holds(near, 1e-9):
+            return near
+        raise Infeasible(EMPTY)
+
+    def pull_inside(self, point: Array, most: float = 1.0) -> Array | None:
+        """The first feasible action on the way from `point` to the interior, within the share `most` of that way."""
+        point = self.nearest_linear(point)
+        for share in (0.0, *np.logspace(-13, 0, 14)):
+            moved = np.clip(point + share * (self.interior - point), self.lower, self.upper) if share else point
+            if share <= most and self.holds(moved):
+                return moved
+        return None
+
+    @cached_property
+    def interior(self) -> Array:
+        """A flat action that is well inside the set, if the set has an inside."""
+        low, high = np.isfinite(self.lower), np.isfinite(self.upper)
+        ends = np.where(low, self.lower, np.where(high, self.upper, 0.0)), np.where(high, self.upper, 0.0)
+        middle = np.where(low & high, ends[0] / 2 + ends[1] / 2, ends[0] + (low * 1.0 - high) * (1 + np.abs(ends[0])))
+        if self._program is not None:
+            # With nothing to minimise, an interior-point method stays far from every boundary.
+            size, box = len(middle), (self.lower, self.upper)
+            start = np.clip(0.0, *box)
+            found = self._program.minimize(start, np.zeros((size, size)), np.zeros((1, size)), np.zeros(1), box)
+            if found is not None:
+                middle = found[0]
+        return self.nearest_linear(middle)
+
+    def separate(self, point: Array) -> tuple[Array, Array] | None:
+        """A proven row (A, b) that cuts `point` off from the cones, now also in `linear`; None if it is inside."""
+        if self.cones is None or len(self._cuts[1]) > MAX_CUTS or self.cones.holds(point):
+            return None
+        found = self._nearest_curved(point)
+        return None if found is None else self._keep_cut(found[2])
+
+    def _within(self, lower: Array, upper: Array, rows: Array, limits: Array) -> Array:
+        """Which boxes reach the bounds, and each of the rows on its own."""
+        inside = ((upper >= self.lower) & (lower <= self.upper)).all(axis=1)
+        if len(rows):
+            lower, upper = np.maximum(lower, -1e150), np.minimum(upper, 1e150)
+            rising, falling = np.maximum(rows, 0).T, np.minimum(rows, 0).T
+            least = (lower - ROUNDING * np.abs(lower)) @ rising + (upper + ROUNDING * np.abs(upper)) @ falling
+            inside &= (least <= limits + ROUNDING * np.abs(limits)).all(axis=1)
+        return inside
+
+    def nearest_linear(self, point: Array) -> Array:
+        """A flat action near `point` that satisfies the bounds and the rows."""
+        size = len(point)
+        for _ in range(30):
+            near = np.clip(point, self.lower, self.upper)
+            if self.holds_linear(near):
+                return near
+            rows = np.concatenate([self.rows * self.scale, np.eye(size), -np.eye(size)])
+            room = [self.limits - self.rows @ near, (self.upper - near) / self.scale, (near - self.lower) / self.scale]
+            # Half the tolerance is granted, so that a set of one point is not lost to rounding.
+            margin = ROUNDING / 2 * (np.abs(self.rows) @ np.abs(near) + np.abs(self.limits))
+            reach = np.max(-room[0] / np.linalg.norm(rows[: len(self.rows)], axis=1))
+            for granted in (0.0, margin):
+                limits = np.concatenate([room[0] + granted, *room[1:]]) / reach
+                finite = np.isfinite(limits)
+                if (found := least_distance(rows[finite], limits[finite])) is not None:
+                    break
+            else:
+                raise Infeasible(EMPTY)
+            pressed = np.zeros(len(rows), dtype=bool)
+            pressed[finite] = found[1] > 0
+            point = near + reach * self.scale * found[0]
+            point = np.where(pressed[-size:], self.lower, np.where(pressed[-2 * size : -size], self.upper, point))
+            point[np.abs(point) < 1e-15 * np.abs(near)] = 0.0
+        raise Infeasible(EMPTY)
+
+    def _nearest_curved(self, point: Array) -> tuple[Array, Array, Array] | None:
+        assert self.cones is not None
+        flat = np.zeros((1, len(point))), np.zeros(1)
+        return self.cones.minimize(point, np.diag(self.scale**-2.0), *flat, (self.lower, self.upper))
+
+    def _nearest_whole(self, point: Array) -> Array:
+        from scipy.optimize import milp
+
+        near = np.round(self.nearest(point)) + 0.0
+        size = len(point)
+        for _ in range(200):
+            if self.holds(near):
+                return near
+            self.separate(near)
+            # The step is split into its rise and its fall, whose sum is the distance moved.
+            rows, limits = self.linear
+            norms = 1e-3 * np.abs(rows).max(axis=1, initial=1e-300)
+            result = milp(
+                np.ones(2 * size),
+                integrality=np.ones(2 * size),
+                bounds=(0, np.concatenate([self.upper - near, near - self.lower])),
+                constraints=(np.hstack([rows, -rows]) / norms[:, None], -np.inf, (limits - rows @ near) / norms),
+                options={"mip_rel_gap": 0.5, "node_limit": 20_000},
+            )
+            if result.status == 2:
+                raise Infeasible("No whole numbers satisfy the bounds and constraints. Loosen one, or use Reals.")
+            if result.x is None:
+                break
+            near = near + np.round(result.x[:size] - result.x[size:])
+        raise DecisionError(
+            "The search found no whole numbers that satisfy the constraints. Loosen them, or use Reals."
+        )
+
+    def _keep_cut(self, duals: Array) -> tuple[Array, Array] | None:
+        assert self.cones is not None
+        if (cut := self.cones.cut(duals)) is None:
+            return None
+        rows, limits = cut[0][None], np.array([cut[1]])
+        self._cuts = np.concatenate([self._cuts[0], rows]), np.concatenate([self._cuts[1], limits])
+        return rows, limits
+
+    @cached_property
+    def _box(self) -> tuple[Array, Array]:
+        size, box = len(self.lower), (self.lower, self.upper)
+        if self.cones is None and not len(self.rows):
+            return box
+        directions = np.concatenate([np.eye(size), -np.eye(size)])
+        if self.cones is not None:
+            for direction in directions:
+                found = self.cones.minimize(self.point, np.zeros((size, size)), direction[None], np.zeros(1), box)
+                if found is not None:
+                    self._keep_cut(found[2])
+        scale = self.scale * (np.max(np.abs(self.point) / self.scale) or 1.0)
+        program = LinearProgram(size)
+        program.add(self.linear[0] * scale, self.linear[1])
+        least = np.empty(2 * size)
+        for index, direction in enumerate(directions):
+            program.solve(direction, self.lower / scale, self.upper / scale)
+            least[index] = program.bound()
+        lower, upper = least[:size] * scale, -least[size:] * scale
+        if self.whole:
+            lower, upper = np.ceil(lower - 1e-6), np.floor(upper + 1e-6)
+        return np.clip(lower, self.lower, self.point), np.clip(upper, self.point, self.upper)
+
+
+def _own_rows(space: Space) -> tuple[Array, Array]:
+    """The rows that a space imposes by its nature."""
+    size = math.prod(space.shape)
+    if isinstance(space, Simplex):
+        return np.stack([np.ones(size), -np.ones(size)]), np.array([space.total, -space.total])
+    if isinstance(space, Intervals):
+        return np.array([[1.0, -1.0]]), np.zeros(1)
+    return np.empty((0, size)), np.empty(0)
+
+
+def _fold_bounds(lower: Array, upper: Array, rows: Array, limits: Array, whole: bool) -> tuple[Array, ...]:
+    """Move the rows that touch one entry, or none, into the bounds."""
+    lower, upper, touched = lower.copy(), upper.copy(), np.count_nonzero(rows, axis=1)
+    for row, limit in zip(rows[touched == 1], limits[touched == 1]):
+        entry = np.flatnonzero(row)[0]
+        edge = limit / row[entry] + 0.0
+        if whole:
+            edge = np.floor(edge + ROUNDING * abs(edge)) if row[entry] > 0 else np.ceil(edge - ROUNDING * abs(edge))
+        if row[entry] > 0:
+            upper[entry] = min(upper[entry], edge)
+        else:
+            lower[entry] = max(lower[entry], edge)
+    if (lower - upper > ROUNDING * np.abs(lower)).any() or (limits[touched == 0] < 0).any():
+        raise Infeasible(EMPTY)
+    return lower, np.maximum(lower, upper), rows[touched > 1], limits[touched > 1]
