@@ -1,11 +1,15 @@
 """Write the loss, hand over what you believe, get the best action and a proof of how good it is."""
 
+from decisolve.decisions.credible import CredibleInterval, CredibleSet
+from decisolve.decisions.estimates import credible_interval, credible_set, posterior_mode
 from decisolve.errors import DecisionError, Infeasible, Unbounded
 from decisolve.posteriors.density import Density
 from decisolve.posteriors.draws import Draws
 from decisolve.spaces import Finite, Integers, Intervals, Reals, Simplex
 
 __all__ = [
+    "CredibleInterval",
+    "CredibleSet",
     "DecisionError",
     "Density",
     "Draws",
@@ -16,4 +20,7 @@ __all__ = [
     "Reals",
     "Simplex",
     "Unbounded",
+    "credible_interval",
+    "credible_set",
+    "posterior_mode",
 ]

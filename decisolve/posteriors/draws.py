@@ -77,7 +77,7 @@ class Draws:
 def read_draws(draws: Any, *, independent: bool = False) -> Sample:
     """Lay out a `Draws`, or any container of draws. `independent` says that they do not form a Markov chain."""
     if type(draws) is np.ndarray and draws.dtype.kind == "f" and draws.ndim and draws.size:
-        return Sample({None: draws}, Batch(), draws.shape[:1], independent=independent)
+        return Sample({None: draws}, Batch(), draws.shape[:1], chains=len(draws) if independent else 1)
     values, axis, batch, weights, logarithmic = (draws, None, None, None, False)
     if isinstance(draws, Draws):
         values, axis, batch = draws.values, draws.axis, draws.batch
@@ -86,14 +86,14 @@ def read_draws(draws: Any, *, independent: bool = False) -> Sample:
     order = table.batch_dims + table.draw_dims
     sizes = _sizes(table)
     draw_shape = tuple(sizes[dim] for dim in table.draw_dims)
+    chains = draw_shape[0] if len(draw_shape) > 1 else _stacked_chains(table.indexes.get(table.draw_dims[0]))
     return Sample(
         {name: arrange(array, dims, order) for name, (array, dims) in table.variables.items()},
         _batch(table, sizes),
         draw_shape,
         None if weights is None else _lay_out_weights(weights, table, sizes),
         logarithmic,
-        draw_shape[0] if len(draw_shape) > 1 else _stacked_chains(table.indexes.get(table.draw_dims[0])),
-        independent,
+        math.prod(draw_shape) if independent else chains,
     )
 
 

@@ -27,8 +27,8 @@ class Sample:
         draw_shape: The axes that the draws run along; chains come first if there are several.
         weights: Unnormalised, in the same layout; None for equal weights.
         logarithmic: Whether `weights` holds their logarithms.
-        chains: The number of equally long Markov chains that lie one after another; 1 if unknown.
-        independent: Whether the draws are known to be independent.
+        chains: The number of equally long Markov chains that lie one after another; 1 if unknown, and the number
+            of draws if they are known to be independent.
         unchecked: Variables that may hold NaN, because the loss is not seen to read them.
     """
 
@@ -38,7 +38,6 @@ class Sample:
     weights: Any = None
     logarithmic: bool = False
     chains: int = 1
-    independent: bool = False
     unchecked: frozenset[Any] = frozenset()
     # What every problem shares is converted and checked once.
     _shared: dict[Any, Array] = field(default_factory=dict, init=False, repr=False)
@@ -68,15 +67,6 @@ class Sample:
     def chunked(self) -> bool:
         """Whether some of the draws or weights are Dask arrays."""
         return is_chunked(self.weights) or any(map(is_chunked, self.arrays.values()))
-
-    @property
-    def chunk_edges(self) -> list[Array]:
-        """For each batch axis, the indices at which chunks start, and then its length."""
-        lazy = [array for array in (*self.arrays.values(), self.weights) if is_chunked(array)]
-        return [
-            np.unique(np.concatenate([[0, size], *(np.cumsum(a.chunks[axis]) for a in lazy if a.shape[axis] > 1)]))
-            for axis, size in enumerate(self.batch.shape)
-        ]
 
     def keep(self, names: Collection[Any]) -> Sample:
         """The same draws with only the variables in `names`."""
