@@ -8,7 +8,7 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.decisions.density_profile import Profile
-from decisolve.decisions.sample_intervals import _interval_of_atoms
+from decisolve.decisions.sample_intervals import interval_of_atoms
 from decisolve.decisions.sample_sets import set_of_atoms
 from decisolve.errors import DecisionError
 from decisolve.posteriors.atoms import Atoms
@@ -32,7 +32,7 @@ def interval_of(distribution: Distribution, mass: float, kind: str) -> tuple[Arr
             held = np.minimum(np.diff(distribution.cdf(ends))[:, 0] + first, 1.0)
         return lower, upper, held, no_level
     if distribution.discrete:
-        rows = [_interval_of_atoms(atoms, mass, kind) for atoms in _outcomes(distribution, mass, runs=True)]
+        rows = [interval_of_atoms(atoms, mass, kind) for atoms in _outcomes(distribution, mass, runs=True)]
         lower, upper, held, level = np.array(rows, dtype=np.float64).T
         return lower, upper, held, level
     with np.errstate(all="ignore"):

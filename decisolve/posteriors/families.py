@@ -82,7 +82,7 @@ class Multivariate:
         numbers = self.batch.size * math.prod(self.event_shape)
         count = min(_DRAWS, max(_FEWEST_DRAWS, _MOST_NUMBERS // numbers))
         draws = np.moveaxis(self.draws(count), 0, len(self.batch.shape))
-        return Sample({None: draws}, self.batch, (count,), independent=True)
+        return Sample({None: draws}, self.batch, (count,), chains=count)
 
 
 def read_family(given: Any) -> Distribution | Multivariate | None:
