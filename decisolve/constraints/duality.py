@@ -84,6 +84,8 @@ class LinearProgram:
 
     def add(self, rows: Array, limits: Array) -> None:
         """Require `rows @ y <= limits`."""
+        if not len(rows):
+            return
         norms = np.abs(rows).max(axis=1, initial=np.finfo(float).tiny)
         rows, limits = rows / norms[:, None], limits / norms
         row, column = np.nonzero(rows)
@@ -93,7 +95,7 @@ class LinearProgram:
 
     def solve(self, cost: Array, lower: Array, upper: Array) -> Array | None:
         """A minimiser, or None if the program is empty, unbounded or too hard."""
-        self._cost, self._lower, self._upper = cost, lower, upper
+        self._cost = cost
         self._highs.changeColsCost(len(cost), self._columns, cost)
         self._highs.changeColsBounds(len(cost), self._columns, lower, upper)
         self._highs.run()
@@ -101,16 +103,16 @@ class LinearProgram:
             return None
         return np.array(self._highs.getSolution().col_value)
 
-    def bound(self, noise: Array | float = 0.0) -> float:
-        """What the last solve proves about the minimum: inf if the program is empty, -inf if nothing."""
-        status, box = self._highs.getModelStatus(), (self._lower, self._upper)
+    def bound(self, lower: Array, upper: Array, noise: Array | float = 0.0) -> float:
+        """What the last solve proves about the minimum over a box: inf if the program is empty, -inf if nothing."""
+        status, box = self._highs.getModelStatus(), (lower, upper)
         if status == self._status.kOptimal:
             solution = self._highs.getSolution()
             point = np.array(solution.col_value)
-            free = (self._lower < point) & (point < self._upper)
+            free = (lower < point) & (point < upper)
             return dual_bound(self._cost, self.rows, self.limits, -np.array(solution.row_dual), *box, free, noise)
         if status == self._status.kInfeasible:
-            ray, free = -np.array(self._highs.getDualRay()[2]), np.isinf(self._lower) & np.isinf(self._upper)
+            ray, free = -np.array(self._highs.getDualRay()[2]), np.isinf(lower) & np.isinf(upper)
             if dual_bound(np.zeros_like(self._cost), self.rows, self.limits, ray, *box, free) > 0:
                 return np.inf
         return -np.inf

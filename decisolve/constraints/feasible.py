@@ -122,21 +122,27 @@ class FeasibleSet:
         # The solver's answer may be a hair outside, so it is drawn towards the interior, as little as will do.
         found = self._nearest_curved(point)
         near = self.nearest_linear(point if found is None else found[0])
-        inside = self.pull_inside(near)
-        if inside is not None:
-            return inside
+        if self.holds(self.interior):
+            return self.retract(near)
         if self.cones.holds(near, 1e-9):
             return near
         raise Infeasible(EMPTY)
 
-    def pull_inside(self, point: Array, most: float = 1.0) -> Array | None:
-        """The first feasible action on the way from `point` to the interior, within the share `most` of that way."""
+    def retract(self, point: Array) -> Array:
+        """A flat action at the edge of the set, on the way from `point` to the interior. Quicker than `nearest`."""
         point = self.nearest_linear(point)
-        for share in (0.0, *np.logspace(-13, 0, 14)):
-            moved = np.clip(point + share * (self.interior - point), self.lower, self.upper) if share else point
-            if share <= most and self.holds(moved):
-                return moved
-        return None
+        if self.holds(point):
+            return point
+        inside = self.interior
+        if not self.holds(inside):
+            return self.nearest(point)
+        found, low, high = inside, -14.0, 0.0
+        # The share of the way is bisected by its logarithm, since it is often only rounding that must be undone.
+        for _ in range(10):
+            middle = (low + high) / 2
+            moved = np.clip(point + 10**middle * (inside - point), self.lower, self.upper)
+            found, low, high = (moved, low, middle) if self.holds(moved) else (found, middle, high)
+        return found
 
     @cached_property
     def interior(self) -> Array:
@@ -254,7 +260,7 @@ class FeasibleSet:
         least = np.empty(2 * size)
         for index, direction in enumerate(directions):
             program.solve(direction, self.lower / scale, self.upper / scale)
-            least[index] = program.bound()
+            least[index] = program.bound(self.lower / scale, self.upper / scale)
         lower, upper = least[:size] * scale, -least[size:] * scale
         if self.whole:
             lower, upper = np.ceil(lower - 1e-6), np.floor(upper + 1e-6)

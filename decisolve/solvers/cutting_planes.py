@@ -1,0 +1,103 @@
+"""Minimise a convex risk over vectors, or under constraints, with a lower bound from its tangent planes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from decisolve.arrays import Array, leaves
+from decisolve.constraints import FeasibleSet, feasible_sets
+from decisolve.errors import DecisionError
+from decisolve.solvers.bundle import Bundle
+from decisolve.solvers.objective import Objective
+from decisolve.solvers.outer_approximation import WholeSearch, solve_piecewise
+from decisolve.solvers.solution import Solution
+from decisolve.solvers.tangents import Tangents
+from decisolve.spaces import Region
+
+NOWHERE_FINITE = (
+    "The risk is infinite or NaN at every feasible action that was tried. "
+    "Check the loss, or give bounds that keep the action where the loss is defined."
+)
+
+
+def solve_convex_vector(objective: Objective, region: Region, tol: float) -> Solution:
+    """Solve each problem of a block whose loss is proven convex over the region's bounds."""
+    with np.errstate(all="ignore"):
+        problems = enumerate(feasible_sets(region))
+        return Solution.join([_solve(objective.rows([i]), region.rows([i]), feasible, tol) for i, feasible in problems])
+
+
+def _solve(objective: Objective, region: Region, feasible: FeasibleSet, tol: float) -> Solution:
+    def spread_at(point: Array) -> Array:
+        return objective.spread(point.reshape(1, *feasible.shape), region)
+
+    tangents = Tangents(objective, feasible)
+    start, has_slope = _start(tangents, feasible, objective)
+    action, bound, method = start, -np.inf, "tangent planes"
+    if has_slope:
+        bundle = Bundle(tangents, feasible, start)
+        if tangents.separable and tangents.piecewise_linear and feasible.cones is None:
+            bundle.descend(enough=1e-2)
+            action, bound = solve_piecewise(bundle)
+            bundle.offer(action)
+        if not bundle.risk - bound <= max(1e-3 * tol * bundle.unit, 4 * bundle.noise):
+            bundle.descend()
+            bundle.polish()
+            bound = max(bound, bundle.lower_bound(0.1 * tol * spread_at(bundle.centre)[0]))
+        action = bundle.centre
+        if feasible.whole:
+            search = WholeSearch(bundle, tol * spread_at(action)[0])
+            bound, action, method = search.run(bound), search.best, "branch and bound on tangent planes"
+        elif objective.loss.has_kinks:
+            action = _snap(bundle, objective)
+    actions = (feasible.project(action) if feasible.whole else action).reshape(1, *feasible.shape) + 0.0
+    risk = objective.risk(actions)
+    if not np.isfinite(risk[0]):
+        raise DecisionError(NOWHERE_FINITE)
+    return Solution(actions, risk, np.minimum(bound, risk), spread_at(actions), method)
+
+
+def _start(tangents: Tangents, feasible: FeasibleSet, objective: Objective) -> tuple[Array, bool]:
+    """A feasible action to start from, and whether the risk and its slope are finite there."""
+    for guesses in _guesses(feasible, objective):
+        risks = [tangents.at(guess)[0] for guess in guesses]
+        if min(risks) < np.inf:
+            return guesses[np.argmin(risks)], True
+    return feasible.point, False
+
+
+def _guesses(feasible: FeasibleSet, objective: Objective) -> Iterator[list[Array]]:
+    """The likely starts, then ever wilder ones for a loss with a small domain."""
+    size = len(feasible.lower)
+    means = [np.nanmean(draws, axis=0) * np.ones(size) for draws in draws_like_action(objective, size)]
+    inside = feasible.interior if feasible.holds(feasible.interior) else feasible.point
+    likely = [inside, *(feasible.nearest(mean) for mean in means[:3] if np.isfinite(mean).all())]
+    yield likely
+    random = np.random.default_rng(0)
+    for power in sorted(range(-15, 16), key=abs):
+        directions = np.array([np.zeros(size), np.ones(size), np.arange(size), *random.normal(size=(3, size))])
+        wild = [centre + sign * 10.0**power * directions for centre in (0.0, likely[-1]) for sign in (1, -1)]
+        points = [feasible.nearest(point) for point in np.concatenate(wild)]
+        yield [*points, *(point + 1e-3 * (inside - point) for point in points)]
+
+
+def draws_like_action(objective: Objective, size: int) -> list[Array]:
+    """The parts of the state that the action may be compared with, each (draws, 1 or size)."""
+    flat = [leaf[0].reshape(leaf.shape[1], -1) for leaf in leaves(objective.states) if leaf.dtype.kind in "iuf"]
+    return [draws for draws in flat if draws.shape[1] in (1, size)]
+
+
+def _snap(bundle: Bundle, objective: Objective) -> Array:
+    """The centre with each entry that lies on a draw, but for rounding, moved exactly onto it."""
+    centre, feasible = bundle.centre, bundle.feasible
+    point, reach = centre.copy(), 1e-9 * bundle.reach + 8 * np.spacing(np.abs(centre))
+    for draws in [np.zeros((1, 1)), *draws_like_action(objective, len(centre))]:
+        draws = np.broadcast_to(draws, (len(draws), len(centre)))
+        rows, entries = np.nonzero((draws >= centre - reach) & (draws <= centre + reach))
+        order = np.argsort(-np.abs(draws[rows, entries] - centre[entries]))
+        point[entries[order]] = draws[rows[order], entries[order]]
+    if (point == centre).all() or not feasible.holds(point):
+        return centre
+    return point if bundle.tangents.risk(point) <= bundle.risk + 4 * bundle.noise else centre

@@ -1,0 +1,245 @@
+"""A seeded global search with a polish, for vector actions about which nothing can be proven."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.constraints import FeasibleSet, feasible_sets
+from decisolve.errors import DecisionError, Unbounded
+from decisolve.solvers.bundle import EPSILON
+from decisolve.solvers.cutting_planes import NOWHERE_FINITE, draws_like_action
+from decisolve.solvers.objective import Objective
+from decisolve.solvers.proximal import Metric, proximal_step
+from decisolve.solvers.solution import Solution
+from decisolve.solvers.tangents import NO_MINIMUM
+from decisolve.spaces import Region
+
+# Losses that one evolution may evaluate: a black box pays for a Python call on each.
+WORK = {True: 1e8, False: 1.5e6}
+WIDENINGS = 8
+
+
+def search_globally(objective: Objective, region: Region, tol: float) -> Solution:
+    """The best action that a search finds for each problem of a block. No lower bound comes with it."""
+    with np.errstate(all="ignore"):
+        points = [_Search(objective.rows([i]), feasible).run() for i, feasible in enumerate(feasible_sets(region))]
+    actions = np.reshape(points, region.lower.shape) + 0.0
+    nothing = np.full(len(actions), -np.inf)
+    return Solution(actions, objective.risk(actions), nothing, objective.spread(actions, region), "global search")
+
+
+class _Search:
+    """The search for one problem, which keeps the best flat action seen in `best`."""
+
+    def __init__(self, objective: Objective, feasible: FeasibleSet) -> None:
+        self.objective, self.feasible = objective, feasible
+        self.lower, self.upper = (np.ravel(end) for end in feasible.box())
+        self.best, self.risk = feasible.point, np.inf
+        self.random = np.random.default_rng(0)
+
+    def run(self) -> Array:
+        low, high = self._first_box()
+        for _ in range(WIDENINGS):
+            self._evolve(low, high)
+            self._polish(np.maximum(high - low, 4 * np.spacing(np.abs(self.best))))
+            margin = 0.02 * (high - low)
+            outside = ((self.best <= low + margin) & (low > self.lower)) | (
+                (self.best >= high - margin) & (high < self.upper)
+            )
+            if not outside.any() or not self._falls_outwards(low, high):
+                break
+            width = np.where(outside, 3 * np.maximum(high - low, np.abs(self.best - low)), 0.0)
+            low = np.maximum(np.minimum(low, self.best - width), self.lower)
+            high = np.minimum(np.maximum(high, self.best + width), self.upper)
+        if self.risk == np.inf:
+            raise DecisionError(NOWHERE_FINITE)
+        return self.best
+
+    def risks(self, points: Array) -> Array:
+        """The risk at each flat action; inf where it is NaN."""
+        risks = self.objective.risks(points.reshape(-1, *self.feasible.shape))
+        if (risks == -np.inf).any():
+            raise Unbounded(NO_MINIMUM)
+        return np.where(np.isnan(risks), np.inf, risks)
+
+    def offer(self, points: Array) -> Array:
+        """The risks of the feasible actions that stand for `points`, the best of which is kept."""
+        points = np.clip(np.round(points) if self.feasible.whole else points, self.lower, self.upper)
+        inside = self.feasible.contains(points)
+        if not self.feasible.whole:
+            for index in np.flatnonzero(~inside):
+                points[index], inside[index] = self.feasible.retract(points[index]), True
+        risks = np.full(len(points), np.inf)
+        if inside.any():
+            risks[inside] = self.risks(points[inside])
+        if risks.min() < self.risk:
+            self.best, self.risk = points[np.argmin(risks)], float(risks.min())
+        return risks
+
+    def _first_box(self) -> tuple[Array, Array]:
+        """The bounds where they are finite; elsewhere a range around the draws, or around the best power of ten."""
+        size, bounded = len(self.best), np.isfinite(self.lower) & np.isfinite(self.upper)
+        boxes = [(-(10.0**power) * np.ones(size), 10.0**power * np.ones(size)) for power in range(-9, 13)]
+        likely = [boxes[10]]
+        for draws in draws_like_action(self.objective, size):
+            low, middle, high = np.nanquantile(draws, [0.001, 0.5, 0.999], axis=0) * np.ones(size)
+            width = np.where(high > low, high - low, np.abs(middle) + (middle == 0))
+            likely.insert(-1, (low - 0.25 * width, high + 0.25 * width))
+            self.offer(self.feasible.project(middle).reshape(1, size))
+        self.offer(self.feasible.point[None])
+        found = likely[0]
+        # A later box displaces an earlier one only by holding a better action.
+        for low, high in [] if bounded.all() else likely + boxes:
+            before, shift = self.risk, np.clip(low / 2 + high / 2, self.lower, self.upper) - (low / 2 + high / 2)
+            shift = np.where((high < self.lower) | (low > self.upper), shift, 0.0)
+            low, high = np.maximum(low + shift, self.lower), np.minimum(high + shift, self.upper)
+            self.offer(self.random.uniform(low, high, (4, size)))
+            if self.risk < before or found is likely[0] is not None and before == np.inf:
+                found = low, high
+        low, high = np.minimum(found[0], self.best), np.maximum(found[1], self.best)
+        return np.where(bounded, self.lower, np.maximum(low, self.lower)), np.where(
+            bounded, self.upper, np.minimum(high, self.upper)
+        )
+
+    def _evolve(self, low: Array, high: Array) -> None:
+        from scipy.optimize import differential_evolution
+
+        size = len(low)
+        population = int(np.clip(15 * size, 30, 120))
+        cost = population * self.objective.count * (max(size / 4, 1) if self.objective.loss.traced else 1)
+        generations = int(np.clip(WORK[self.objective.loss.traced] / cost, 8, 300))
+        edge = 0.499 * self.feasible.whole
+        low, width = low - edge, np.maximum(high - low + 2 * edge, 1e-300)
+        start = self.random.uniform(size=(population, size))
+        # Half start as draws, where narrow dips of the risk tend to be, or else as feasible actions.
+        for draws in draws_like_action(self.objective, size)[:1]:
+            picked = (draws[self.random.integers(len(draws), size=population // 2)] - low) / width
+            start[::2][: len(picked)] = np.where((picked >= 0) & (picked <= 1), picked, start[1::2][: len(picked)])
+        if len(self.feasible.rows) or self.feasible.cones is not None:
+            near = [self.feasible.project(low + width * point).ravel() for point in start[1::4]]
+            start[1::4] = (np.array(near) - low) / width
+        start[0] = (self.best - low) / width
+        failure: list[Exception] = []
+
+        def energies(points: Array) -> Array:
+            # scipy would replace the user's own ValueError or TypeError with a message of its own.
+            try:
+                return np.full(points.shape[1], np.inf) if failure else self.offer(low + width * points.T)
+            except Exception as error:
+                failure.append(error)
+                return energies(points)
+
+        def settled(intermediate_result: Array) -> bool:
+            crowd = intermediate_result.population  # type: ignore[attr-defined]
+            return bool(failure) or np.ptp(crowd, axis=0).max() < 1e-3
+
+        differential_evolution(
+            energies,
+            [(0, 1)] * size,
+            strategy="randtobest1bin",
+            maxiter=generations,
+            init=np.clip(start, 0, 1),
+            tol=0,
+            rng=self.random,
+            callback=settled,
+            polish=False,
+            vectorized=True,
+            updating="deferred",
+        )
+        if failure:
+            raise failure[0]
+
+    def _falls_outwards(self, low: Array, high: Array) -> bool:
+        """Follow the ray from the middle of the box through the best action for as long as the risk falls."""
+        start, first = self.best, self.risk
+        at_edge = np.abs(start - (low / 2 + high / 2)) >= 0.48 * (high - low)
+        travel = start - (low / 2 + high / 2)
+        for direction in (travel, np.where(at_edge, travel, 0.0)):
+            for power in range(0, 100, 2):
+                before = self.risk
+                self.offer((start + 2.0**power * direction)[None])
+                if not self.risk < before:
+                    break
+            else:
+                raise Unbounded(NO_MINIMUM)
+        if np.max(np.abs(self.best)) > 1e80:
+            raise Unbounded(NO_MINIMUM)
+        inner = self.risks(np.clip(start - 0.02 * travel, self.lower, self.upper)[None])[0]
+        return self.risk < first or inner > first or first == np.inf
+
+    def _polish(self, width: Array) -> None:
+        if self.risk == np.inf:
+            return
+        if not self.feasible.whole:
+            self._descend(width)
+        self._poll(width)
+
+    def _descend(self, width: Array) -> None:
+        """Quasi-Newton steps within the constraints, on autodiff slopes or on central differences."""
+        slope_at = self._slopes(width)
+        point, risk, slope = self.best, self.risk, slope_at(self.best)
+        curvature = np.diag(10 * np.linalg.norm(slope * width) / width**2)
+        for _ in range(50 + 10 * len(point)):
+            if not (np.isfinite(curvature).all() and np.isfinite(slope).all() and (np.diag(curvature) > 0).all()):
+                break
+            step = proximal_step(self.feasible, point, Metric(curvature), slope[None], np.zeros(1), np.inf)
+            if step is None or not step.decrease > 1e-3 * EPSILON * abs(risk):
+                break
+            for share in 0.3 ** np.arange(12):
+                moved = np.clip(point + share * (step.point - point), self.lower, self.upper)
+                moved_risk = self.risks(moved[None])[0]
+                if moved_risk <= risk - 1e-4 * share * step.decrease + 4 * EPSILON * abs(risk):
+                    break
+            else:
+                break
+            moved_slope, travel = slope_at(moved), moved - point
+            curvature = _updated(curvature, travel, moved_slope - slope)
+            point, risk, slope = moved, moved_risk, moved_slope
+            if np.max(np.abs(travel) / width) < 1e-11 or np.max(np.abs(travel) / width) > 1e12:
+                break
+        if self.feasible.holds(point):
+            self.best, self.risk = point, risk
+
+    def _slopes(self, width: Array) -> Callable[[Array], Array]:
+        def traced(point: Array) -> Array:
+            return np.ravel(self.objective.risk_and_slope(point.reshape(self.feasible.shape))[1])
+
+        def differenced(point: Array) -> Array:
+            moves = np.diag(np.maximum(1e-6 * width, 1e3 * np.spacing(np.abs(point))))
+            sides = np.clip(point + np.stack([moves, -moves]), self.feasible.lower, self.feasible.upper)
+            ahead, behind = self.risks(sides).reshape(2, -1)
+            run = np.diag(sides[0] - sides[1])
+            return np.where(run > 0, (ahead - behind) / run, 0.0)
+
+        return traced if self.objective.loss.traced else differenced
+
+    def _poll(self, width: Array) -> None:
+        """Try steps along entries and between pairs of them, ever shorter, which needs no slopes."""
+        size, reach = len(width), 2.0**-4
+        unit = np.eye(size)
+        for _ in range(100 + 20 * size * self.feasible.whole):
+            steps = np.maximum(np.round(reach * width), 1) if self.feasible.whole else reach * width
+            first, second = np.triu_indices(size, 1)
+            pairs = self.random.permutation(len(first))[: 500 if self.feasible.whole else size]
+            sign = -1 if len(self.feasible.rows) else self.random.choice([-1, 1], (len(pairs), 1))
+            moves = np.concatenate([unit, unit[first[pairs]] + sign * unit[second[pairs]]]) * steps
+            start, before = self.best, self.risk
+            self.offer(start + np.concatenate([moves, -moves]))
+            if self.risk < before - 8 * EPSILON * abs(before):
+                continue
+            self.best, self.risk, reach = start, before, reach / 4
+            if reach < 1e-10 or (self.feasible.whole and (steps == 1).all()):
+                break
+
+
+def _updated(curvature: Array, travel: Array, change: Array) -> Array:
+    """The BFGS update, with Powell's damping to keep it positive."""
+    pushed = curvature @ travel
+    expected, seen = travel @ pushed, travel @ change
+    if seen < 0.2 * expected:
+        mix = 0.8 * expected / (expected - seen)
+        change = mix * change + (1 - mix) * pushed
+    return curvature - np.outer(pushed, pushed) / expected + np.outer(change, change) / (travel @ change)
