@@ -1,7 +1,11 @@
 """Write the loss, hand over what you believe, get the best action and a proof of how good it is."""
 
+from decisolve import losses
+from decisolve.decisions.bayes_action import bayes_action
 from decisolve.decisions.credible import CredibleInterval, CredibleSet
+from decisolve.decisions.decision import Decision
 from decisolve.decisions.estimates import credible_interval, credible_set, posterior_mode
+from decisolve.decisions.posterior_risk import posterior_risk
 from decisolve.errors import DecisionError, Infeasible, Unbounded
 from decisolve.posteriors.density import Density
 from decisolve.posteriors.draws import Draws
@@ -10,6 +14,7 @@ from decisolve.spaces import Finite, Integers, Intervals, Reals, Simplex
 __all__ = [
     "CredibleInterval",
     "CredibleSet",
+    "Decision",
     "DecisionError",
     "Density",
     "Draws",
@@ -20,7 +25,10 @@ __all__ = [
     "Reals",
     "Simplex",
     "Unbounded",
+    "bayes_action",
     "credible_interval",
     "credible_set",
+    "losses",
     "posterior_mode",
+    "posterior_risk",
 ]

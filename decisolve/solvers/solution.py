@@ -19,6 +19,8 @@ class Solution:
         lower_bound: A proven bound on the risk of every action in the region; -inf where nothing is proven.
         spread: What the gap is measured against, as `Objective.spread` defines it.
         method: The route taken, in words.
+        risks: In a `Finite` space, the (problems, options) risk of every option.
+        prob_best: In a `Finite` space, the weight of the draws at which each option has the least loss.
     """
 
     action: Array
@@ -26,6 +28,8 @@ class Solution:
     lower_bound: Array
     spread: Array
     method: str
+    risks: Array | None = None
+    prob_best: Array | None = None
 
     def certified(self, tol: float, error: Array | float = 0.0) -> Array:
         """Where the gap, and the `error` of any integration, are within `tol` times the spread."""
@@ -37,6 +41,26 @@ class Solution:
         """The solutions of consecutive blocks, as one."""
         if len(parts) == 1:
             return parts[0]
-        fields = ("action", "risk", "lower_bound", "spread")
-        action, risk, lower_bound, spread = (np.concatenate([getattr(part, name) for part in parts]) for name in fields)
-        return Solution(action, risk, lower_bound, spread, "; ".join(dict.fromkeys(part.method for part in parts)))
+        arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in parts[0]._arrays()}
+        return Solution(**arrays, method=_joined(parts))
+
+    def rows(self, rows: Array | slice) -> Solution:
+        """The solution of some of the problems."""
+        return Solution(**{name: array[rows] for name, array in self._arrays().items()}, method=self.method)
+
+    def improved(self, rows: Array, other: Solution) -> Solution:
+        """With the better action and the better bound of the two at `rows`, which are the problems of `other`."""
+        arrays = {name: array.copy() for name, array in self._arrays().items()}
+        better = ~(self.risk[rows] <= other.risk)
+        for name in ("action", "risk", "spread"):
+            arrays[name][rows[better]] = getattr(other, name)[better]
+        bound = np.fmax(self.lower_bound[rows], other.lower_bound)
+        arrays["lower_bound"][rows] = np.minimum(bound, arrays["risk"][rows])
+        return Solution(**arrays, method=_joined([self, other]))
+
+    def _arrays(self) -> dict[str, Array]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+
+
+def _joined(parts: list[Solution]) -> str:
+    return "; ".join(dict.fromkeys(method for part in parts for method in part.method.split("; ")))

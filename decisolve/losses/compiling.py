@@ -1,0 +1,47 @@
+"""Compile jax functions in float64, once for each structure and shape, without touching the user's settings."""
+
+import threading
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from decisolve.arrays import Array
+
+COMPILED_FUNCTIONS = 128
+
+# Two threads that need the same function should not both compile it.
+_lock = threading.Lock()
+
+
+def call_compiled(function: Callable[..., Any], static: Hashable, *args: Any) -> Any:
+    """`function(static, *args)` for pytrees of arrays, compiled. Returns NumPy arrays."""
+    leaves, tree = jax.tree.flatten(args)
+    with jax.enable_x64(True):
+        with _lock:
+            compiled = _compile(function, static, tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
+        return jax.tree.map(np.asarray, compiled(*args))
+
+
+@lru_cache(COMPILED_FUNCTIONS)
+def _compile(function: Callable[..., Any], static: Hashable, tree: Any, leaves: tuple[Any, ...]) -> Any:
+    # Only the executable is kept: a live float64 trace can break the user's float32 code over the same arrays.
+    args = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
+    lowered = jax.jit(lambda *inner: function(static, *inner)).lower(*args)
+    return lowered.compile({"xla_cpu_prefer_vector_width": 512})
+
+
+def padded_size(count: int) -> int:
+    """`count` rounded up by at most an eighth, so that similar sizes share one compiled function."""
+    step = max(64, 1 << max(count.bit_length() - 4, 0))
+    return -(-count // step) * step
+
+
+def aligned_empty(shape: tuple[int, ...]) -> Array:
+    """A float64 buffer that jax reads in place, which takes an address that is a multiple of 64."""
+    size = int(np.prod(shape))
+    buffer = np.empty(size + 8)
+    start = -buffer.ctypes.data % 64 // 8
+    return buffer[start : start + size].reshape(shape)

@@ -1,0 +1,285 @@
+"""A traced loss as a small expression graph, and the builder that keeps it in a form that can be analysed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from decisolve.arrays import Array
+
+ACTION = "action"
+STATE = "state"
+CONSTANT = "constant"
+
+# The graphs, and the facts derived from each, that are kept between calls.
+CACHE_SIZE = 256
+
+MAX_STEPS = 20_000
+
+
+class Untraceable(Exception):
+    """The loss does something that a graph cannot hold, so it is solved as a black box."""
+
+
+class Step(NamedTuple):
+    """One operation on earlier steps. Every value is a float: a truth is 0 or 1.
+
+    Besides the elementwise operations of `primitives`, `op` may be
+        input    `param` is its key in the inputs;
+        literal  `param` is a float, or an array's bytes;
+        take     picks from the arguments, flattened and laid end to end; `param` is the bytes of the positions;
+        sum      adds over the axes in `param`;
+        dot      adds the product of two arguments of equal rank over the axes in `param`.
+    """
+
+    op: str
+    args: tuple[int, ...]
+    shape: tuple[int, ...]
+    param: Any = None
+
+    @property
+    def elementwise(self) -> bool:
+        return self.op not in ("input", "literal", "take", "sum", "dot")
+
+    @property
+    def value(self) -> Any:
+        """What a literal holds."""
+        return np.frombuffer(self.param).reshape(self.shape) if self.shape else np.float64(self.param)
+
+    @property
+    def positions(self) -> Array:
+        """What a take picks."""
+        return np.frombuffer(self.param, dtype=np.int64)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Steps in an order in which they can run. Equal graphs share every cache, whatever their inputs hold."""
+
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.steps, self.outputs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A string's hash differs between processes, so the cached one must not travel.
+        return Graph, (self.steps, self.outputs)
+
+    @cached_property
+    def inputs(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each input that is read."""
+        return {step.param: step.shape for step in self.steps if step.op == "input"}
+
+    @cached_property
+    def on_action(self) -> tuple[bool, ...]:
+        """Which steps depend on the action."""
+        return self._depends_on(ACTION)
+
+    @cached_property
+    def on_state(self) -> tuple[bool, ...]:
+        """Which steps depend on the state."""
+        return self._depends_on(STATE)
+
+    @cached_property
+    def action_ops(self) -> frozenset[str]:
+        """The operations that the action passes through."""
+        return frozenset(step.op for step, on_action in zip(self.steps, self.on_action) if on_action)
+
+    @cached_property
+    def width(self) -> int:
+        """The most numbers that a step holds for one draw."""
+        return max(math.prod(step.shape) for step in self.steps if step.op != "literal" or len(self.steps) == 1)
+
+    def _depends_on(self, kind: str) -> tuple[bool, ...]:
+        flags: list[bool] = []
+        for step in self.steps:
+            flags.append(step.param.startswith(kind) if step.op == "input" else any(flags[i] for i in step.args))
+        return tuple(flags)
+
+
+class Builder:
+    """Grows a graph. Equal steps are stored once, so equal expressions have equal indices.
+
+    With `fold`, arithmetic with literal zeros and ones is dropped. That suits slopes, but not a user's loss, whose
+    graph must keep its structure when a constant changes.
+    """
+
+    def __init__(self, *, fold: bool = False) -> None:
+        self.steps: list[Step] = []
+        self._index: dict[Step, int] = {}
+        self._fold = fold
+
+    def add(self, step: Step) -> int:
+        index = self._index.setdefault(step, len(self.steps))
+        if index == len(self.steps):
+            if index == MAX_STEPS:
+                raise Untraceable(f"it takes more than {MAX_STEPS} operations")
+            self.steps.append(step)
+        return index
+
+    def input(self, key: str, shape: tuple[int, ...]) -> int:
+        return self.add(Step("input", (), shape, key))
+
+    def literal(self, value: Any) -> int:
+        if type(value) in (int, float):
+            return self.add(Step("literal", (), (), float(value)))
+        array = np.asarray(value)
+        if array.dtype.kind not in "biuf":
+            raise Untraceable(f"it computes with a {type(value).__name__}")
+        array = array.astype(np.float64)
+        return self.add(Step("literal", (), array.shape, array.tobytes() if array.ndim else float(array)))
+
+    def apply(self, op: str, *args: int, param: Any = None) -> int:
+        """An elementwise step, in the form that shows the most structure."""
+        shapes = {self.steps[i].shape for i in args}
+        shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+        simpler = self._folded(op, args) if self._fold else None
+        if simpler is None and op in _REWRITES:
+            simpler = _REWRITES[op](self, *args)
+        if simpler is not None and self.steps[simpler].shape == shape:
+            return simpler
+        return self.add(Step(op, args, shape, param))
+
+    def take(self, sources: list[int], positions: Array) -> int:
+        """Pick `positions` from `sources`, looking through earlier takes and dropping the sources left unused."""
+        owner, offset = self._locate(sources, positions.ravel())
+        for source in np.unique(owner).tolist():
+            step = self.steps[source]
+            if step.op == "take":
+                mine = owner == source
+                owner[mine], offset[mine] = self._locate(list(step.args), step.positions[offset[mine]])
+        used, which = np.unique(owner, return_inverse=True)
+        if not len(used):
+            raise Untraceable("it makes an empty array")
+        sizes = np.array([math.prod(self.steps[i].shape) for i in used])
+        flat = (np.cumsum(sizes) - sizes)[which] + offset
+        if len(used) == 1 and self.steps[used[0]].shape == positions.shape and (flat == np.arange(flat.size)).all():
+            return int(used[0])
+        return self.add(Step("take", tuple(used.tolist()), positions.shape, flat.astype(np.int64).tobytes()))
+
+    def copy(self, graph: Graph, replace: Mapping[int, int] | None = None) -> list[int]:
+        """Add the steps of `graph`, with some replaced by steps of this builder. Returns where each one went."""
+        moved: list[int] = []
+        for index, step in enumerate(graph.steps):
+            if replace and index in replace:
+                moved.append(replace[index])
+            else:
+                moved.append(self.add(step._replace(args=tuple(moved[i] for i in step.args))))
+        return moved
+
+    def finish(self, outputs: Iterable[int]) -> Graph:
+        """The graph of `outputs`, without the steps that they do not need."""
+        return self._finish(tuple(outputs), None)
+
+    def finish_with_constants(self, output: int) -> tuple[Graph, dict[str, Any]]:
+        """Like `finish`, with each use of a literal made an input, so that a changed constant gives the same graph."""
+        constants: dict[str, Any] = {}
+        return self._finish((output,), constants), constants
+
+    def _finish(self, outputs: tuple[int, ...], constants: dict[str, Any] | None) -> Graph:
+        steps: list[Step] = []
+        moved: dict[int, int] = {}
+
+        def place(index: int) -> int:
+            step = self.steps[index]
+            if step.op == "literal" and constants is not None:
+                key = f"{CONSTANT} {len(constants)}"
+                constants[key] = step.value
+                steps.append(Step("input", (), step.shape, key))
+            elif index in moved:
+                return moved[index]
+            else:
+                steps.append(Step(step.op, tuple(map(place, step.args)), step.shape, step.param))
+            moved[index] = len(steps) - 1
+            return moved[index]
+
+        needed = set(outputs)
+        for index in range(max(outputs, default=-1), -1, -1):
+            if index in needed:
+                needed.update(self.steps[index].args)
+        for index in sorted(needed):
+            if self.steps[index].op != "literal":
+                place(index)
+        placed = tuple(map(place, outputs))
+        return _intern(Graph(tuple(steps), placed))
+
+    def _locate(self, sources: list[int], positions: Array) -> tuple[Array, Array]:
+        sizes = np.array([math.prod(self.steps[i].shape) for i in sources])
+        which = np.searchsorted(np.cumsum(sizes), positions, side="right")
+        return np.array(sources)[which], positions - (np.cumsum(sizes) - sizes)[which]
+
+    def _folded(self, op: str, args: tuple[int, ...]) -> int | None:
+        def equals(position: int, number: float) -> bool:
+            step = self.steps[args[position]]
+            return step.op == "literal" and bool(np.all(step.value == number))
+
+        if op == "mul" and (equals(0, 0) or equals(1, 0)):
+            return self.literal(np.zeros(np.broadcast_shapes(*(self.steps[i].shape for i in args))))
+        if (op in ("mul", "div") and equals(1, 1)) or (op in ("add", "sub") and equals(1, 0)):
+            return args[0]
+        if (op == "mul" and equals(0, 1)) or (op == "add" and equals(0, 0)):
+            return args[1]
+        return args[0] if op == "div" and equals(0, 0) else None
+
+
+@lru_cache(CACHE_SIZE)
+def _intern(graph: Graph) -> Graph:
+    return graph
+
+
+@lru_cache(CACHE_SIZE)
+def subgraph(graph: Graph, outputs: tuple[int, ...]) -> Graph:
+    """The part of `graph` that computes the steps `outputs`."""
+    builder = Builder()
+    moved = builder.copy(graph)
+    return builder.finish(moved[i] for i in outputs)
+
+
+def _rewrite_where(builder: Builder, condition: int, yes: int, no: int) -> int | None:
+    """`where(p < q, q, p)` is a maximum; written as a branch it would hide convexity."""
+    test = builder.steps[condition]
+    if yes == no:
+        return yes
+    if test.op in ("lt", "le") and test.args in ((no, yes), (yes, no)):
+        return builder.apply("max" if test.args == (no, yes) else "min", *test.args)
+    return None
+
+
+def _rewrite_mul(builder: Builder, left: int, right: int) -> int | None:
+    """`e * e` and `(k * e) * e` are squares, which cannot be negative."""
+    if left == right and builder.steps[left].op != "literal":
+        return builder.apply("power", left, param=2)
+    for product, factor in ((left, right), (right, left)):
+        rest = _other_argument(builder, product, "mul", factor)
+        if rest is not None and builder.steps[factor].op != "literal":
+            return builder.apply("mul", rest, builder.apply("power", factor, param=2))
+    return None
+
+
+def _rewrite_div(builder: Builder, top: int, bottom: int) -> int | None:
+    """`u / (u + v)` saturates, which the ranges of its two parts cannot show."""
+    factors = builder.steps[top].args if builder.steps[top].op == "mul" else ()
+    for part in (top, *factors):
+        rest = _other_argument(builder, bottom, "add", part)
+        if rest is not None and builder.steps[part].op != "literal":
+            share = builder.apply("share", part, rest)
+            return share if part == top else builder.apply("mul", factors[factors[0] == part], share)
+    return None
+
+
+def _other_argument(builder: Builder, index: int, op: str, argument: int) -> int | None:
+    step = builder.steps[index]
+    return step.args[step.args[0] == argument] if step.op == op and argument in step.args else None
+
+
+_REWRITES: dict[str, Any] = {"where": _rewrite_where, "mul": _rewrite_mul, "div": _rewrite_div}

@@ -1,0 +1,176 @@
+"""A loss that has been read: one interface over traced functions, black boxes and lists of options.
+
+Throughout, actions are (problems, draws, *shape), states (problems, draws, *shape) and params (problems,). A leading
+axis of length 1 broadcasts, so actions (A, 1) and states (1, S) give an (A, S) table.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from decisolve.arrays import Array, Params, States, leaves, map_states, take_rows
+from decisolve.losses.convexity import is_convex
+from decisolve.losses.evaluation import evaluate, with_batch_axes
+from decisolve.losses.graph import ACTION, STATE, Graph
+from decisolve.losses.primitives import JUMPS, KINKS
+from decisolve.losses.slopes import combine, differentiate
+from decisolve.losses.switches import switches
+
+# NumPy runs a graph on pieces of about this many numbers, whose intermediate results stay in the cache.
+PIECE = 2**15
+
+
+def state_key(name: Hashable) -> str:
+    return f"{STATE} {name!r}"
+
+
+def param_key(name: str) -> str:
+    return f"param {name}"
+
+
+def named_states(states: Any) -> dict[str, Any]:
+    """States by their key in a graph's inputs."""
+    return {state_key(name): leaf for name, leaf in states.items()} if isinstance(states, dict) else {STATE: states}
+
+
+def table_shape(actions: Array, states: States, params: Params) -> tuple[int, ...]:
+    """(problems, draws) after broadcasting."""
+    shapes = [actions.shape[:2], *(leaf.shape[:2] for leaf in leaves(states)), *((len(p), 1) for p in params.values())]
+    return np.broadcast_shapes(*shapes)
+
+
+class Loss:
+    """What every loss offers, however it is written."""
+
+    traced = False
+    has_kinks = False
+    has_jumps = False
+    is_zero_one = False
+
+    def values(self, actions: Array, states: States, params: Params) -> Array:
+        """The (problems, draws) table of losses; NaN outside the loss's domain."""
+        raise NotImplementedError
+
+    def switches(self, actions: Array, states: States, params: Params) -> Array:
+        """(m, problems, draws) functions whose sign changes mark the known kinks and jumps, in action or state."""
+        return np.empty((0, *table_shape(actions, states, params)))
+
+    def derivatives(self, actions: Array, states: States, params: Params, order: int) -> list[Array]:
+        """The loss, its gradient and its Hessian in the action, up to `order`. Only a traced loss has them."""
+        raise NotImplementedError
+
+
+class TracedLoss(Loss):
+    """A loss held as a graph and its constants, which no longer depends on the user's function."""
+
+    traced = True
+
+    def __init__(self, graph: Graph, constants: dict[str, Any], shape: tuple[int, ...]) -> None:
+        self.graph, self.constants, self.shape = graph, constants, shape
+        self.has_jumps = bool(graph.action_ops & JUMPS)
+        self.has_kinks = bool(graph.action_ops & KINKS) or self.has_jumps
+
+    @cached_property
+    def is_zero_one(self) -> bool:  # type: ignore[override]
+        graph = self.graph
+        is_state = [step.op == "input" and on_state for step, on_state in zip(graph.steps, graph.on_state)]
+        readers = [step for step in graph.steps if any(is_state[i] for i in step.args)]
+        return bool(readers) and all(step.op == "eq" for step in readers)
+
+    def inputs(self, states: States, params: Params) -> dict[str, Any]:
+        """Every input of the graph but the action, with (problems, draws) as the last two axes."""
+        inputs = {key: with_batch_axes(value, 2) for key, value in self.constants.items()}
+        given = named_states(states) | {param_key(name): value[:, None] for name, value in params.items()}
+        return inputs | {key: _draws_last(value) for key, value in given.items() if key in self.graph.inputs}
+
+    def run(self, graph: Graph, actions: Array, states: States, params: Params) -> list[Array]:
+        """The outputs of a graph derived from this loss, each (*its shape, problems, draws)."""
+        rows, draws = table_shape(actions, states, params)
+        inputs = self.inputs(states, params) | {ACTION: _draws_last(actions)}
+        results = [np.empty((*graph.steps[i].shape, rows, draws)) for i in graph.outputs]
+        across = min(draws, max(256, PIECE // graph.width))
+        down = max(1, PIECE // (across * graph.width))
+        with np.errstate(all="ignore"):
+            for row in range(0, rows, down):
+                for draw in range(0, draws, across):
+                    piece = (..., slice(row, row + down), slice(draw, draw + across))
+                    whole = down >= rows and across == draws
+                    part = inputs if whole else {key: _piece(inputs[key], piece) for key in graph.inputs}
+                    for result, value in zip(results, evaluate(graph, part, 2)):
+                        result[piece] = value
+        return results
+
+    def values(self, actions: Array, states: States, params: Params) -> Array:
+        return self.run(self.graph, actions, states, params)[0]
+
+    def switches(self, actions: Array, states: States, params: Params) -> Array:
+        graph = switches(self.graph, in_state=True)
+        if not graph.outputs:
+            return super().switches(actions, states, params)
+        return np.concatenate([part.reshape(-1, *part.shape[-2:]) for part in self.run(graph, actions, states, params)])
+
+    def derivatives(self, actions: Array, states: States, params: Params, order: int) -> list[Array]:
+        if not self.shape:
+            graphs = [self.graph]
+            for _ in range(order):
+                graphs.append(differentiate(graphs[-1]))
+            return self.run(combine(*graphs), actions, states, params)
+        found, graph, size = [self.values(actions, states, params)], self.graph, math.prod(self.shape)
+        units = np.eye(size).reshape(size, *self.shape)
+        for rank, direction in enumerate("uv"[:order], start=1):
+            graph = differentiate(graph, direction)
+            result = np.empty(found[0].shape + (size,) * rank)
+            for entry in np.ndindex(result.shape[2:]):
+                along = TracedLoss(graph, self.constants | dict(zip("uv", units[list(entry)])), self.shape)
+                result[(..., *entry)] = along.values(actions, states, params)
+            found.append(result.reshape(found[0].shape + self.shape * rank))
+        return found
+
+    def is_convex(self, states: States, params: Params, lower: Array, upper: Array) -> bool:
+        """Whether the loss is proven convex in the action between `lower` and `upper`, at each of these states."""
+        inputs = self.inputs(states, params)
+        return any(is_convex(self.graph, inputs, lower, upper, read_states=read) for read in (False, True))
+
+
+class OptionLoss(Loss):
+    """A loss over a `Finite` space: one loss for each option, which may then be of any type."""
+
+    def __init__(self, options: Sequence[Loss]) -> None:
+        self.options = options
+        self.traced = all(option.traced for option in options)
+        self.is_zero_one = all(option.is_zero_one for option in options)
+
+    def values(self, actions: Array, states: States, params: Params) -> Array:
+        result = np.empty(table_shape(actions, states, params))
+        chosen = np.broadcast_to(actions, (len(result), actions.shape[1]))
+        for index in np.unique(actions):
+            mine = chosen == index
+            rows = slice(None) if mine.all() else np.flatnonzero(mine.any(axis=1))
+            pick: Callable[[Array], Array] = lambda array, rows=rows: take_rows(array, rows)  # type: ignore[misc]
+            found = self.options[int(index)].values(_NO_ACTION, map_states(pick, states), map_states(pick, params))
+            result[rows] = found if actions.shape[1] == 1 else np.where(mine[rows], found, result[rows])
+        return result
+
+    def switches(self, actions: Array, states: States, params: Params) -> Array:
+        shape = table_shape(actions, states, params)
+        parts = [self.options[int(index)].switches(_NO_ACTION, states, params) for index in np.unique(actions)]
+        return np.concatenate([np.broadcast_to(part, (len(part), *shape)) for part in parts])
+
+
+_NO_ACTION = np.zeros((1, 1))
+
+
+def _draws_last(array: Array) -> Array:
+    array = np.asarray(array, dtype=np.float64)
+    return array if array.ndim == 2 else np.moveaxis(array, (0, 1), (-2, -1))
+
+
+def _piece(value: Any, piece: tuple[Any, ...]) -> Any:
+    if not value.ndim:
+        return value
+    return value[(..., *(part if size > 1 else slice(None) for part, size in zip(piece[1:], value.shape[-2:])))]

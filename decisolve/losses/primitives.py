@@ -1,0 +1,137 @@
+"""The elementwise operations of a graph: how to compute each, and the shape of each function of one argument.
+
+A new function of one argument needs a row in `CURVES` and nothing else: tracing, ranges and convexity read it here.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.special
+import numpy as np
+import scipy.special
+
+Ops = dict[str, Callable[..., Any]]
+
+CONVEX, CONCAVE = (1, 1), (-1, -1)
+S_SHAPED, Z_SHAPED = (1, -1), (-1, 1)
+
+
+class Curve(NamedTuple):
+    """A function of one argument.
+
+    Attributes:
+        numpy: The ufunc that computes it, and by which it is recognised in a NumPy loss.
+        jax: The same function in jax. Its key in `CURVES` is the name of the jax primitive.
+        bend: The sign of its second derivative below 0 and above 0; None for a staircase.
+        turn: It falls up to this point and rises after it, so -inf means rising and inf means falling.
+        domain: Where it has this shape.
+        wild: Whether it has values outside `domain`, rather than NaN.
+    """
+
+    numpy: Callable[..., Any]
+    jax: Callable[..., Any]
+    bend: tuple[int, int] | None
+    turn: float = -np.inf
+    domain: tuple[float, float] = (-np.inf, np.inf)
+    wild: bool = False
+
+
+def _with_slope(function: Callable[..., Any], slope: Callable[..., Any]) -> Any:
+    """`function`, differentiated by `slope(*arguments, *their tangents)`."""
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), slope(*primals, *tangents)))
+    return wrapped
+
+
+# Roots have an infinite slope at 0. Keeping it finite stops 0 * inf from making a NaN of a slope that exists.
+_TINY = 1e-300
+_sqrt = _with_slope(lambda x: jnp.sqrt(x), lambda x, dx: dx * (0.5 / (jnp.sqrt(x) + _TINY**0.5)))
+_pow = _with_slope(
+    lambda x, y: jnp.power(x, y),
+    lambda x, y, dx, dy: (
+        dx * (y * jnp.power(x + _TINY, y - 1)) + dy * (jnp.power(x, y) * jnp.log(jnp.maximum(x, _TINY)))
+    ),
+)
+_abs = _with_slope(lambda x: jnp.abs(x), lambda x, dx: jnp.where(x < 0, -dx, dx))
+
+CURVES = {
+    "abs": Curve(np.absolute, _abs, CONVEX, turn=0.0),
+    "exp": Curve(np.exp, jnp.exp, CONVEX),
+    "expm1": Curve(np.expm1, jnp.expm1, CONVEX),
+    "log": Curve(np.log, jnp.log, CONCAVE, domain=(0.0, np.inf)),
+    "log1p": Curve(np.log1p, jnp.log1p, CONCAVE, domain=(-1.0, np.inf)),
+    "sqrt": Curve(np.sqrt, _sqrt, CONCAVE, domain=(0.0, np.inf)),
+    "cbrt": Curve(np.cbrt, jnp.cbrt, S_SHAPED),
+    "cosh": Curve(np.cosh, jnp.cosh, CONVEX, turn=0.0),
+    "sinh": Curve(np.sinh, jnp.sinh, Z_SHAPED),
+    "tanh": Curve(np.tanh, jnp.tanh, S_SHAPED),
+    "asinh": Curve(np.arcsinh, jnp.arcsinh, S_SHAPED),
+    "atanh": Curve(np.arctanh, jnp.arctanh, Z_SHAPED, domain=(-1.0, 1.0)),
+    "asin": Curve(np.arcsin, jnp.arcsin, Z_SHAPED, domain=(-1.0, 1.0)),
+    "acos": Curve(np.arccos, jnp.arccos, S_SHAPED, turn=np.inf, domain=(-1.0, 1.0)),
+    "atan": Curve(np.arctan, jnp.arctan, S_SHAPED),
+    "logistic": Curve(scipy.special.expit, jax.lax.logistic, S_SHAPED),
+    "erf": Curve(scipy.special.erf, jax.lax.erf, S_SHAPED),
+    "erfc": Curve(scipy.special.erfc, jax.lax.erfc, Z_SHAPED, turn=np.inf),
+    "lgamma": Curve(scipy.special.gammaln, jax.lax.lgamma, CONVEX, 1.4616321449683623, (0.0, np.inf), wild=True),
+    "digamma": Curve(scipy.special.psi, jax.lax.digamma, CONCAVE, domain=(_TINY, np.inf), wild=True),
+    "floor": Curve(np.floor, jnp.floor, None),
+    "round": Curve(np.rint, jnp.rint, None),
+    "sign": Curve(np.sign, jnp.sign, None),
+}
+
+COMPARISONS = frozenset({"lt", "le", "eq"})
+KINKS = frozenset({"abs", "max", "min"})
+STAIRS = frozenset({"floor", "round", "mod"})
+JUMPS = COMPARISONS | STAIRS | {"sign"}
+
+
+def _common(xp: Any) -> Ops:
+    return {
+        "neg": xp.negative,
+        "add": xp.add,
+        "sub": xp.subtract,
+        "mul": xp.multiply,
+        "div": xp.divide,
+        "power": lambda x, exponent: x**exponent,
+        "sin": xp.sin,
+        "cos": xp.cos,
+        "lt": lambda p, q: (p < q).astype(np.float64),
+        "le": lambda p, q: (p <= q).astype(np.float64),
+        "eq": lambda p, q: (p == q).astype(np.float64),
+        "where": lambda condition, yes, no: xp.where(condition != 0, yes, no),
+    }
+
+
+def _share(u: Any, v: Any) -> Any:
+    return u / (u + v)
+
+
+NUMPY_OPS: Ops = {
+    **_common(np),
+    **{name: curve.numpy for name, curve in CURVES.items()},
+    "max": np.maximum,
+    "min": np.minimum,
+    "pow": np.power,
+    "mod": np.remainder,
+    "logaddexp": np.logaddexp,
+    "share": _share,
+}
+
+# At a tie, max and min pick so that clip(x, lo, hi) has the slope on the right of x. Sums of clips, as in
+# interpolation, then have a true one-sided slope at every knot.
+JAX_OPS: Ops = {
+    **_common(jnp),
+    **{name: curve.jax for name, curve in CURVES.items()},
+    "max": _with_slope(partial(jnp.maximum), lambda p, q, dp, dq: jnp.where(p < q, dq, dp)),
+    "min": _with_slope(partial(jnp.minimum), lambda p, q, dp, dq: jnp.where(p < q, dp, dq)),
+    "pow": _pow,
+    "mod": _with_slope(partial(jnp.remainder), lambda p, q, dp, dq: dp - dq * jnp.floor(p / q)),
+    "logaddexp": _with_slope(
+        partial(jnp.logaddexp), lambda p, q, dp, dq: dp * jax.lax.logistic(p - q) + dq * jax.lax.logistic(q - p)
+    ),
+    "share": _with_slope(_share, lambda u, v, du, dv: (du * v - dv * u) / (u + v) ** 2),
+}

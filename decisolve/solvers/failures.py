@@ -1,0 +1,29 @@
+"""The errors for a search that ends without a finite best action."""
+
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.errors import DecisionError, Unbounded
+from decisolve.solvers.objective import Objective
+
+
+def no_minimum(action: Array) -> Unbounded:
+    """The risk keeps falling on the way to `action`."""
+    where = np.array2string(np.asarray(action), precision=3, threshold=6)
+    return Unbounded(
+        f"The risk has no minimum: it keeps falling towards the action {where}. Check the sign of the loss "
+        "(a utility must be negated), or bound the actions, as in ds.Reals(lower=..., upper=...)."
+    )
+
+
+def no_finite_risk(objective: Objective, tried: Array) -> DecisionError:
+    """No action of a single problem had a finite risk, among them those `tried`."""
+    if (objective.risks(tried) == np.inf).any():
+        return Unbounded(
+            "Every action that was tried has an infinite risk: the loss is +inf, or overflows, for some draw. "
+            "Widen the actions, or give a finite penalty instead."
+        )
+    return DecisionError(
+        "The loss is NaN for some draw at every action that was tried. Look for a log, root or ratio of a value "
+        "outside its domain; if the loss holds only for some actions, give their bounds."
+    )

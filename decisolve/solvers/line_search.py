@@ -1,0 +1,136 @@
+"""A global search along one real or whole number, for a loss that can only be called. It proves nothing.
+
+A scan at the posterior's scale, widened for as long as its edge is best; finer scans of the best few dips; then Brent.
+"""
+
+import numpy as np
+
+from decisolve.arrays import Array, leaves
+from decisolve.solvers.failures import no_finite_risk, no_minimum
+from decisolve.solvers.objective import Objective
+from decisolve.solvers.solution import Solution
+from decisolve.spaces import Integers, Region
+
+
+def search_line(objective: Objective, region: Region) -> Solution:
+    """The best action found for each problem."""
+    whole = isinstance(region.space, Integers)
+    with np.errstate(all="ignore"):
+        bounds = enumerate(zip(region.lower, region.upper))
+        action = np.array(
+            [_Line(objective.rows([row]), lower, upper, whole).search() for row, (lower, upper) in bounds]
+        )
+    risk, spread = objective.assess(action, region)
+    return Solution(action, risk, np.full(len(risk), -np.inf), spread, "scanned the line and polished the best point")
+
+
+class _Line:
+    """Every action tried so far, in order, with its risk."""
+
+    def __init__(self, objective: Objective, lower: float, upper: float, whole: bool) -> None:
+        self.objective, self.lower, self.upper, self.whole = objective, lower, upper, whole
+        self.centre, self.scale = (float(part[0]) for part in objective.location)
+        self.scale = max(self.scale, 1.0) if whole else self.scale
+        self.actions, self.risks = np.empty(0), np.empty(0)
+        numeric = [
+            leaf.reshape(objective.count, -1)[:, 0] for leaf in leaves(objective.states) if leaf.dtype.kind in "iuf"
+        ]
+        self.draws = np.unique(numeric[0] if numeric else self.centre).astype(np.float64)
+        is_cheap = getattr(objective.loss, "over_draws", None) is not None
+        self.points = int(np.clip((4e6 if is_cheap else 2e5) / objective.count, 48, 512))
+
+    def search(self) -> float:
+        self._scan()
+        self._widen()
+        if self.risks.min() == np.inf:
+            raise no_finite_risk(self.objective, self.actions)
+        if len(self._dips()) > 1 or self.points > 48 or (np.diff(self.risks) == 0).any():
+            for dips in (6, 6, 4, 3, 2):
+                self._zoom(dips, self.points // 16 + 5)
+        self._refine()
+        self._refuse_fading()
+        return float(self.actions[self._best()])
+
+    def _try(self, actions: Array | list[float]) -> None:
+        actions = np.clip(np.round(actions) if self.whole else actions, self.lower, self.upper)
+        new = np.setdiff1d(actions[np.isfinite(actions)], self.actions)
+        risks = np.nan_to_num(self.objective.risks(new), nan=np.inf, posinf=np.inf, neginf=-np.inf)
+        if (risks < -1e250).any():
+            raise no_minimum(new[risks.argmin()])
+        places = np.searchsorted(self.actions, new)
+        self.actions, self.risks = np.insert(self.actions, places, new), np.insert(self.risks, places, risks)
+
+    def _best(self) -> int:
+        ties = np.flatnonzero(self.risks == self.risks.min())
+        return int(ties[np.abs(self.actions[ties] - self.centre).argmin()])
+
+    def _scan(self) -> None:
+        some = self.draws[np.linspace(0, len(self.draws) - 1, self.points // 2).astype(int)]
+        body = np.linspace(self.draws[0] - self.scale, self.draws[-1] + self.scale, self.points)
+        spans = self.scale * 3.0 ** np.arange(1, 7)
+        sizes = (self.scale + abs(self.centre)) * 4.0 ** np.arange(-6, 3)
+        inside = np.linspace(self.lower, self.upper, self.points)
+        ends = [bound + sign * self.scale for bound, sign in ((self.lower, 1), (self.upper, -1))]
+        self._try(
+            np.concatenate([some, body, self.centre - spans, self.centre + spans, sizes, -sizes, inside, [0, *ends]])
+        )
+
+    def _widen(self) -> None:
+        """Step ever further out, on each side where the outermost action is the best or nothing is finite."""
+        for end, sign, bound in ((0, -1, self.lower), (-1, 1, self.upper)):
+            growth = 4.0
+            while self.actions[end] != bound:
+                inner, reach = np.delete(self.risks, end), abs(self.actions[end] - self.centre) + self.scale
+                nothing_finite = self.risks.min() == np.inf and reach < 1e15 * self.scale
+                if not (self.risks[end] < inner.min(initial=np.inf) or nothing_finite):
+                    break
+                if reach > (1e18 if self.whole else 1e100 * self.scale):
+                    raise no_minimum(np.array(sign * np.inf))
+                self._try([self.actions[end] + sign * reach * growth])
+                growth *= 2
+
+    def _dips(self) -> Array:
+        """The local minima, best first."""
+        padded = np.pad(self.risks, 1, constant_values=np.inf)
+        left, right = padded[:-2], padded[2:]
+        dips = np.flatnonzero((self.risks <= np.minimum(left, right)) & (self.risks < np.maximum(left, right)))
+        return dips[np.argsort(self.risks[dips], kind="stable")]
+
+    def _around(self, index: int) -> tuple[float, float]:
+        return self.actions[max(index - 1, 0)], self.actions[min(index + 1, len(self.actions) - 1)]
+
+    def _zoom(self, dips: int, points: int) -> None:
+        self._try(np.concatenate([np.linspace(*self._around(dip), points + 2) for dip in self._dips()[:dips]] or [[]]))
+
+    def _refine(self) -> None:
+        from scipy.optimize import minimize_scalar
+
+        if self.whole:
+            for _ in range(64):
+                self._try(np.linspace(*self._around(self._best()), 6))
+            return
+        for _ in range(2):
+            # Brent's tolerance is relative to the action, so it works on the distance from the best point so far.
+            origin, (lo, hi) = self.actions[self._best()], self._around(self._best())
+
+            def risk(move: float, origin: float = origin) -> float:
+                self._try([origin + move])
+                return min(
+                    self.risks[np.searchsorted(self.actions, np.clip(origin + move, self.lower, self.upper))], 1e300
+                )
+
+            minimize_scalar(risk, bounds=(lo - origin, hi - origin), options={"xatol": 1e-9 * (hi - lo), "maxiter": 60})
+        place = np.searchsorted(self.draws, self.actions[self._best()])
+        self._try(self.draws[max(place - 1, 0) : place + 1])
+
+    def _refuse_fading(self) -> None:
+        """A floor that runs to infinity is a true minimum if the risk steps or slopes onto it, and not if it fades."""
+        floor, finite = self.risks.min(), self.risks[np.isfinite(self.risks)]
+        for end, sign, bound in ((0, -1, self.lower), (-1, 1, self.upper)):
+            if np.isinf(bound) and self.risks[end] == floor and finite.max() > floor:
+                for _ in range(6):
+                    self._try(np.linspace(*self._around(self._best()), 8))
+                edge = self.actions[self._best()]
+                near, start = self.objective.risks(self.centre + (edge - self.centre) * np.array([0.8, 0.0]))
+                if 0 <= near - floor < 1e-9 * (start - floor):
+                    raise no_minimum(np.array(sign * np.inf))

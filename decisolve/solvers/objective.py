@@ -1,0 +1,175 @@
+"""A block of weighted Bayes problems: all that a solver sees of the loss and the posterior."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from decisolve.arrays import Array, Params, States, leaves, map_states, take_rows
+from decisolve.blocks import BLOCK_NUMBERS
+from decisolve.losses.compiling import aligned_empty, call_compiled, padded_size
+from decisolve.losses.evaluation import evaluate
+from decisolve.losses.graph import ACTION, Graph
+from decisolve.losses.loss import Loss, TracedLoss, named_states
+from decisolve.losses.slopes import reverse_backend
+from decisolve.spaces import Finite, Integers, Region
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The risk of problem p at action a is `sum_i weights[p, i] * loss(a, states[p, i], **params[p])`.
+
+    Each row of `weights` sums to 1, and None means equal weights. A draw of weight 0 is ignored, whatever its loss.
+    """
+
+    loss: Loss
+    states: States
+    weights: Array | None
+    params: Params
+
+    @cached_property
+    def size(self) -> int:
+        """The number of problems; 1 if they differ only in their regions."""
+        weights = [] if self.weights is None else [self.weights]
+        return max(map(len, [*leaves(self.states), *weights, *self.params.values()]))
+
+    @cached_property
+    def count(self) -> int:
+        """The number of draws in each problem."""
+        return int(leaves(self.states)[0].shape[1])
+
+    @property
+    def traced(self) -> TracedLoss:
+        """The loss, for methods that need its graph."""
+        assert isinstance(self.loss, TracedLoss)
+        return self.loss
+
+    def rows(self, rows: Any) -> Objective:
+        """Some of the problems, chosen by a slice or an index array."""
+        if self.size == 1:
+            return self
+        pick = lambda array: take_rows(array, rows)
+        weights = None if self.weights is None else pick(self.weights)
+        return Objective(self.loss, map_states(pick, self.states), weights, map_states(pick, self.params))
+
+    def losses(self, actions: Array) -> Array:
+        """The (problems, draws) losses of one action a problem."""
+        return self.loss.values(np.asarray(actions)[:, None], self.states, self.params)
+
+    def mean(self, values: Array) -> Array:
+        """The weighted mean over the last axis of (problems, draws) values."""
+        with np.errstate(all="ignore"):
+            if self.weights is None:
+                return values.sum(axis=-1) / values.shape[-1]
+            return np.where(self.weights > 0, values * self.weights, 0.0).sum(axis=-1)
+
+    def risk(self, actions: Array) -> Array:
+        """The risk of one action a problem."""
+        return self.mean(self.losses(actions))
+
+    def risks(self, actions: Array) -> Array:
+        """The risk of each of many actions in a single problem."""
+        step = max(1, BLOCK_NUMBERS // self.count)
+        return np.concatenate([self.risk(actions[i : i + step]) for i in range(0, len(actions), step)] or [[]])
+
+    def risk_and_slope(self, action: Array) -> tuple[float, Array]:
+        """The risk of a single problem and its gradient."""
+        risk, slope = call_compiled(_risk_and_slope, self.traced.graph, np.asarray(action, float), *self._padded)
+        return float(risk), slope
+
+    def curvature(self, action: Array) -> Array:
+        """The Hessian of the risk of a single problem, over the flattened action."""
+        action = np.asarray(action, float)
+        return call_compiled(_curvature, self.traced.graph, action, *self._padded).reshape(action.size, -1)
+
+    def is_convex(self, region: Region) -> bool:
+        """Whether every problem is proven convex in the action, within the bounds of `region`."""
+        lower, upper = region.lower.min(axis=0), region.upper.max(axis=0)
+        return isinstance(self.loss, TracedLoss) and self.loss.is_convex(self.states, self.params, lower, upper)
+
+    @cached_property
+    def location(self) -> tuple[Array, Array]:
+        """A rough centre and scale of each problem's states: where a search starts, and its first step."""
+        named = named_states(self.states)
+        read = [
+            leaf for key, leaf in named.items() if isinstance(self.loss, TracedLoss) and key in self.loss.graph.inputs
+        ]
+        numeric = [leaf for leaf in read or named.values() if leaf.dtype.kind in "biuf"]
+        if not numeric:
+            return np.zeros(1), np.ones(1)
+        values = numeric[0] if self.weights is not None else numeric[0][:, :: max(1, self.count // 64)]
+        values = np.asarray(values.reshape(*values.shape[:2], -1)[..., 0], dtype=np.float64)
+        centre = self.mean(values)
+        scale = self.mean(np.abs(values - centre[:, None]))
+        usable = scale > 1e-15 * np.abs(centre)
+        return centre, np.where(usable, scale, np.where(centre == 0, 1.0, np.abs(centre)))
+
+    def spread(self, actions: Array, region: Region) -> Array:
+        """What a gap is measured against: the mean absolute deviation of the loss at `actions`.
+
+        Where that is 0 it is how much the risk varies over nearby actions. Both ignore units and added constants.
+        """
+        return self.assess(actions, region)[1]
+
+    def assess(self, actions: Array, region: Region) -> tuple[Array, Array]:
+        """The risk and the spread at one action a problem."""
+        losses = self.losses(actions)
+        risk = self.mean(losses)
+        with np.errstate(invalid="ignore"):
+            deviation = self.mean(np.abs(losses - risk[:, None]))
+        return risk, self.spread_from(deviation, risk, actions, region)
+
+    def spread_from(self, deviation: Array, risk: Array, actions: Array, region: Region) -> Array:
+        """The spread, given the mean absolute deviation of the loss."""
+        flat = np.flatnonzero(deviation <= 1e-8 * np.abs(risk))
+        if not len(flat) or isinstance(region.space, Finite):
+            return deviation
+        nearby = self.rows(flat)._variation(risk[flat], actions[flat], region.rows(flat))
+        spread = deviation.copy()
+        spread[flat] = np.where(deviation[flat] <= 1e-8 * nearby, nearby, deviation[flat])
+        return spread
+
+    def _variation(self, risk: Array, actions: Array, region: Region) -> Array:
+        scale = self.location[1].reshape(-1, *[1] * (actions.ndim - 1))
+        step = 0.1 * np.where(np.abs(actions) > 1e-9 * scale, np.minimum(np.abs(actions), scale), scale)
+        step = np.ceil(step) if isinstance(region.space, Integers) else step
+        with np.errstate(invalid="ignore"):
+            changes = [self.risk(np.clip(actions + s, region.lower, region.upper)) - risk for s in (-step, step)]
+        return np.nan_to_num(np.abs(changes), nan=0.0, posinf=0.0).mean(axis=0)
+
+    @cached_property
+    def _padded(self) -> tuple[dict[str, Any], Array]:
+        """The inputs and weights of a single problem, padded with draws of weight 0 to a size that others share."""
+        live = slice(None) if self.weights is None else np.flatnonzero(self.weights[0])
+        weights = np.full(self.count, 1 / self.count) if self.weights is None else self.weights[0, live]
+        width = padded_size(self.count)
+
+        def pad(value: Array, fill: Any) -> Array:
+            padded = aligned_empty((*value.shape[:-1], width))
+            padded[..., : len(weights)], padded[..., len(weights) :] = value, fill
+            return padded
+
+        inputs = {}
+        for key, value in self.traced.inputs(self.states, self.params).items():
+            value = value[..., 0, :] if value.ndim else value
+            drawn = value[..., live] if key in named_states(self.states) else None
+            inputs[key] = np.array(value) if drawn is None else pad(drawn, drawn[..., :1])
+        return inputs, pad(weights, 0.0)
+
+
+def _risk(graph: Graph, action: Any, inputs: dict[str, Any], weights: Any) -> Any:
+    (losses,) = evaluate(graph, {**inputs, ACTION: action[..., None]}, 1, reverse_backend(graph))
+    return jnp.where(weights > 0, losses, 0.0) @ weights
+
+
+def _risk_and_slope(graph: Graph, *args: Any) -> Any:
+    return jax.value_and_grad(_risk, argnums=1)(graph, *args)
+
+
+def _curvature(graph: Graph, *args: Any) -> Any:
+    return jax.jacrev(jax.grad(_risk, argnums=1), argnums=1)(graph, *args)
