@@ -13,6 +13,7 @@ from decisolve.decisions.sample_sets import set_of_atoms
 from decisolve.errors import DecisionError
 from decisolve.posteriors.atoms import Atoms
 from decisolve.posteriors.distribution import Distribution
+from decisolve.posteriors.mesh import Mesh
 from decisolve.posteriors.quadrature import mesh_of
 from decisolve.posteriors.roots import find_peaks, find_roots
 
@@ -46,8 +47,8 @@ def set_of(distribution: Distribution, mass: float) -> tuple[list[Array], Array,
         if mass == 1 and not np.isfinite(distribution.upper - distribution.lower).all():
             supports = np.c_[distribution.lower, distribution.upper]
             return list(supports[:, None]), np.ones(len(supports)), np.zeros(len(supports))
-        sets, held, levels = zip(*(set_of_atoms(atoms, mass) for atoms in _outcomes(distribution, mass, runs=False)))
-        return list(sets), np.array(held), np.array(levels)
+        found, held, levels = zip(*(set_of_atoms(atoms, mass) for atoms in _outcomes(distribution, mass, runs=False)))
+        return list(found), np.array(held), np.array(levels)
     profile, rows = Profile(distribution), np.arange(distribution.size)
     lowest = np.where(profile.heights > -1e4, profile.heights, np.inf).min(axis=1)
     if mass == 1:
@@ -187,37 +188,40 @@ class _Outcomes(Atoms):
 def _outcomes(distribution: Distribution, mass: float, runs: bool) -> Iterator[Atoms]:
     """For each problem, every value that can belong to the smallest set or, with `runs`, the shortest interval."""
     mesh = mesh_of(distribution)
-    whole = mesh.frame.distribution
-    for row in range(distribution.size):
-        one, part = np.array([row]), mesh.rows(np.array([row]))
-        order = np.argsort(-part.density, axis=None)
-        reached = np.searchsorted(np.cumsum(part.weights.ravel()[order]), (1 + mass) / 2 if mass else 0.0)
-        likely = part.density.max(axis=1) >= part.density.ravel()[order.take(reached, mode="clip")]
-        first, last = part.left[likely].min(), part.right[likely].max() - 1
-        if whole.upper[row] - whole.lower[row] < 10**5 and (mass == 1 or whole is not distribution):
-            first, last = whole.lower[row], whole.upper[row]
-        elif runs:
-            # A run that holds the mass reaches across these two quantiles, and is no longer than the one in hand.
-            inner = whole.rows(one).quantile(np.array([[mass, 1 - mass]]))[0]
-            width = last - first
-            first, last = (
-                max(min(first, inner[0] - width), whole.lower[row]),
-                min(max(last, inner[1] + width), whole.upper[row]),
-            )
-        elif not mass and last - first > 10**4:
-            peak = find_peaks(
-                lambda _, x, one=one: whole.rows(one).log_density(np.round(x)), np.r_[first], np.r_[last], 1e-15
-            )[0]
-            first, last = max(np.round(peak[0]) - 1000, first), min(np.round(peak[0]) + 1000, last)
+    for row in np.arange(distribution.size)[:, None]:
+        part = mesh.rows(row)
+        whole = part.frame.distribution
+        first, last = whole.lower[0], whole.upper[0]
+        # Listed values may be spaced unevenly, so a run of them says nothing of its length.
+        if mass < 1 and mesh.frame.distribution is distribution:
+            first, last = _likely_range(part, mass, runs)
+        elif np.isinf(last - first):
+            first, last = part.left[0], part.right[-1] - 1
         if last - first > _MOST_VALUES:
             raise DecisionError(
                 f"This set spans more than {_MOST_VALUES:,} values of a discrete distribution. "
                 "Ask for kind='equal_tailed', or approximate the distribution by a continuous one."
             )
         points = np.arange(first, last + 1)[None]
-        masses = np.exp(whole.rows(one).log_density(points))[0]
-        values, masses = distribution.rows(one).from_integers(points)[0, masses > 0], masses[masses > 0]
+        masses = np.exp(whole.log_density(points))[0]
+        values, masses = distribution.rows(row).from_integers(points)[0, masses > 0], masses[masses > 0]
         yield _Outcomes(values, masses, np.ones(len(values), dtype=np.intp), masses**2, weighted=True)
+
+
+def _likely_range(mesh: Mesh, mass: float, runs: bool) -> tuple[float, float]:
+    """The least and greatest value that `_outcomes` needs, for the mesh of one problem. A mass of 0 means the mode."""
+    whole, order = mesh.frame.distribution, np.argsort(-mesh.density, axis=None)
+    reached = np.searchsorted(np.cumsum(mesh.weights.ravel()[order]), (1 + mass) / 2 if mass else 0.0)
+    likely = mesh.density.max(axis=1) >= mesh.density.ravel()[order.take(reached, mode="clip")] * (1 - 1e-12)
+    first, last = mesh.left[likely].min(), mesh.right[likely].max() - 1
+    if runs:
+        # A run that holds the mass reaches across these two quantiles, and is no longer than the one in hand.
+        high, low = whole.quantile(np.array([[mass, 1 - mass]]))[0]
+        first, last = min(first, high - (last - first)), max(last, low + (last - first))
+    elif not mass and last - first > 10**4:
+        (peak,), _, _ = find_peaks(lambda _, x: whole.log_density(np.round(x)), np.r_[first], np.r_[last], 1e-15)
+        first, last = np.round(peak) - 1000, np.round(peak) + 1000
+    return max(first, whole.lower[0]), min(last, whole.upper[0])
 
 
 def _first_highest(masses: Array) -> int:

@@ -197,6 +197,11 @@ class Mesh:
         whole[panels] = False
         return Mesh.join([self.take(whole), self.pieces(panels, points)[0]])[0]
 
+    def with_masses_below(self, most: float) -> Mesh:
+        """The whole mesh, cut so that no divisible panel holds much more than that mass."""
+        pieces = np.where(self.divisible, np.ceil(self.masses / most - 1e-9), 1)
+        return self.cut(*self.even_cuts(np.maximum(pieces, 1).astype(np.intp)))
+
     def locate(self, owner: Array, values: Array, keys: Array) -> Array:
         """For each value, the last panel of its problem whose rising `keys` are at most it; else the first panel."""
         low, high = self.starts[owner], self.starts[owner + 1]
