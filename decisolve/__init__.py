@@ -5,10 +5,12 @@ from decisolve.decisions.bayes_action import bayes_action
 from decisolve.decisions.credible import CredibleInterval, CredibleSet
 from decisolve.decisions.decision import Decision
 from decisolve.decisions.estimates import credible_interval, credible_set, posterior_mode
+from decisolve.decisions.information import evpi
 from decisolve.decisions.posterior_risk import posterior_risk
 from decisolve.errors import DecisionError, Infeasible, Unbounded
 from decisolve.posteriors.density import Density
 from decisolve.posteriors.draws import Draws
+from decisolve.progress import show_progress
 from decisolve.spaces import Finite, Integers, Intervals, Reals, Simplex
 
 __all__ = [
@@ -28,7 +30,9 @@ __all__ = [
     "bayes_action",
     "credible_interval",
     "credible_set",
+    "evpi",
     "losses",
     "posterior_mode",
     "posterior_risk",
+    "show_progress",
 ]

@@ -6,12 +6,20 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from decisolve.progress import progress
+
 T = TypeVar("T")
 
 # Numbers in one block: enough to hide Python's overhead, few enough to stay in the processor's cache.
 BLOCK_NUMBERS = 2**19
 
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
 _worker = threading.local()
+
+
+class _Stopped(BaseException):
+    """Ends a worker's block once its result is no longer wanted."""
 
 
 def map_blocks(function: Callable[[slice], T], size: int, cost: int, *, parallel: bool = True) -> list[T]:
@@ -19,11 +27,25 @@ def map_blocks(function: Callable[[slice], T], size: int, cost: int, *, parallel
 
     Pass `parallel=False` when `function` calls a user's code, which need not be thread-safe.
     """
-    step = max(1, BLOCK_NUMBERS // max(cost, 1))
-    blocks = [slice(start, min(start + step, size)) for start in range(0, size, step)]
-    if len(blocks) == 1 or getattr(_worker, "busy", False):
-        return [function(block) for block in blocks]
-    if not parallel:
-        return [function(block) for block in blocks]
-    with ThreadPoolExecutor(os.cpu_count(), initializer=setattr, initargs=(_worker, "busy", True)) as pool:
-        return list(pool.map(function, blocks))
+    count = max(1, -(-size // max(1, BLOCK_NUMBERS // max(cost, 1))))
+    blocks = [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
+    with progress(size, "Solving") as bar:
+        if count == 1:
+            return [function(blocks[0])]
+        stop, results = threading.Event(), []
+        pool = ThreadPoolExecutor(min(_CORES, 16), initializer=setattr, initargs=(_worker, "stop", stop))
+        try:
+            run = pool.map if parallel and not hasattr(_worker, "stop") else map
+            for block, result in zip(blocks, run(function, blocks)):  # type: ignore[operator]
+                results.append(result)
+                bar.update(block.stop - block.start)
+            return results
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+
+
+def checkpoint() -> None:
+    """Called in long loops: ends a worker thread promptly after Ctrl-C, or after an error in another block."""
+    if hasattr(_worker, "stop") and _worker.stop.is_set():
+        raise _Stopped

@@ -63,7 +63,7 @@ class Decision:
         if options is not None and not batch.shape:
             action = options[int(solution.action[0])]
         else:
-            action = batch.wrap(_as_given(solution.action, space), dims)
+            action = batch.wrap(as_given(solution.action, space), dims)
         fields = map(batch.wrap, (solution.risk, solution.lower_bound, solution.risk - solution.lower_bound, certified))
         tables = (_by_option(table, options, batch) for table in (solution.risks, solution.prob_best))
         return Decision(action, *fields, solution.method, options, *tables, wrapped_error)  # type: ignore[call-arg]
@@ -91,7 +91,7 @@ class Decision:
         return f"Decision(action={self.action!r}, risk={self.risk!r}, certified={self.certified!r}, method={self.method!r})"
 
 
-def _as_given(actions: Array, space: Space) -> Array:
+def as_given(actions: Array, space: Space) -> Array:
     """Actions in the user's terms: options rather than their indices, and integers where they are whole."""
     if isinstance(space, Finite):
         return _option_array(space.options)[actions.astype(int)]

@@ -44,8 +44,10 @@ def _equation(equation: Any, args: list[Any]) -> Any:
     if name.startswith(("random_", "threefry", "rng_")):
         raise Untraceable("it uses jax.random")
     if name in ("jit", "custom_jvp_call", "custom_vjp_call", "closed_call", "checkpoint", "remat2"):
-        known = _LIBRARY.get((params.get("name"), len(args), len(equation.outvars)))
-        return [known(*args)] if known else _run(params.get("jaxpr", params.get("call_jaxpr")), args)
+        inner = params.get("jaxpr", params.get("call_jaxpr"))
+        called = getattr(inner, "jaxpr", inner).debug_info.func_name
+        known = _LIBRARY.get((called, len(args), len(equation.outvars)))
+        return [known(*args)] if known else _run(inner, args)
     if name == "cond" and len(params["branches"]) == 2:
         return [np.where(args[0], yes, no) for no, yes in zip(*(_run(side, args[1:]) for side in params["branches"]))]
     whole = np.dtype(equation.outvars[0].aval.dtype).kind in "iu"

@@ -70,6 +70,9 @@ def _may_fail(step: Step) -> bool:
 class _Rules:
     def __init__(self, backend: Backend) -> None:
         self.backend, self.xp, self.ops = backend, backend.xp, backend.ops
+        # Ends are never NaN. Compiled, a comparison is then several times cheaper than a minimum that looks for one.
+        self.lesser = np.minimum if backend is NUMPY else lambda p, q: self.xp.where(p < q, p, q)
+        self.greater = np.maximum if backend is NUMPY else lambda p, q: self.xp.where(p > q, p, q)
 
     def elementwise(self, step: Step, args: list[Range]) -> Range:
         if step.op == "where":
@@ -105,7 +108,7 @@ class _Rules:
     def hull(self, corners: list[Any]) -> Range:
         # A corner is NaN at 0 * inf, 0 / 0 or inf / inf. The other corners cover the infinite side of it.
         corners = [self.xp.where(corner != corner, 0.0, corner) for corner in corners]
-        return Range(reduce(self.xp.minimum, corners), reduce(self.xp.maximum, corners))
+        return Range(reduce(self.lesser, corners), reduce(self.greater, corners))
 
     def neg(self, p: Range) -> Range:
         return Range(-p.hi, -p.lo)
@@ -148,7 +151,7 @@ class _Rules:
         return Range(self.ops["power"](p.lo, exponent), self.ops["power"](p.hi, exponent))
 
     def magnitude(self, p: Range) -> Range:
-        return Range(self.xp.maximum(self.xp.maximum(p.lo, -p.hi), 0.0), self.xp.maximum(-p.lo, p.hi))
+        return Range(self.greater(self.greater(p.lo, -p.hi), 0.0), self.greater(-p.lo, p.hi))
 
     def pow(self, p: Range, q: Range) -> Range:
         xp = self.xp
@@ -226,8 +229,8 @@ class _Rules:
         use_yes = may if yes.void is False else may & ~yes.void
         use_no = may_not if no.void is False else may_not & ~no.void
         return Range(
-            xp.minimum(xp.where(use_yes, yes.lo, INF), xp.where(use_no, no.lo, INF)),
-            xp.maximum(xp.where(use_yes, yes.hi, -INF), xp.where(use_no, no.hi, -INF)),
+            self.lesser(xp.where(use_yes, yes.lo, INF), xp.where(use_no, no.lo, INF)),
+            self.greater(xp.where(use_yes, yes.hi, -INF), xp.where(use_no, no.hi, -INF)),
             either(False if condition.is_point else may & may_not, when(may, yes.jumps), when(may_not, no.jumps)),
             either(when(may, yes.holes), when(may_not, no.holes)),
             False if yes.void is False and no.void is False else ~use_yes & ~use_no,

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.losses.evaluation import evaluate
-from decisolve.losses.graph import ACTION, Graph
+from decisolve.losses.graph import ACTION, Graph, subgraph
 from decisolve.losses.ranges import Range, either, step_ranges
 from decisolve.losses.slopes import with_slopes
+from decisolve.losses.switches import degrees
 from decisolve.solvers.boxes import Boxes
-from decisolve.solvers.kernels import Row, Runner
+from decisolve.solvers.kernels import Runner
+from decisolve.solvers.row import Row
 
 
 class Estimates(NamedTuple):
@@ -41,7 +42,7 @@ class Estimates(NamedTuple):
 def estimate(runner: Runner, boxes: Boxes, middles: Array) -> Estimates:
     loss, size = runner.objective.traced, middles.shape[1]
     numbers = np.hstack([boxes.lo, boxes.hi, middles])
-    found = runner.run(_estimate, (loss.graph, loss.shape), boxes.problem, numbers, loops=False)
+    found = runner.run(_estimate, (loss.graph, loss.shape), boxes.problem, numbers)
     # The sum is NaN only if some draw's loss is +inf throughout the box.
     base = np.where(np.isnan(found[:, 1]), np.inf, found[:, 1])
     slopes = found[:, 2 : 2 + 2 * size]
@@ -69,37 +70,52 @@ def lower_bounds(boxes: Boxes, middles: Array, found: Estimates, linear: tuple[A
             for multiple in np.nan_to_num(-(found.slope_lo + found.slope_hi) / 2 / normals, posinf=0).clip(0).T:
                 rounding = 1e-14 * multiple * np.abs(middles * normals).sum(axis=1)
                 change = np.fmax(change, least_change(multiple[:, None] * normals) + multiple * over - rounding)
-    return np.fmax(boxes.bound, np.where(finite & (found.base < np.inf), found.base + change, found.base))
+    bound = np.where(finite & (found.base < np.inf), found.base + change, found.base)
+    return np.where((boxes.lo == boxes.hi).all(axis=1), np.fmin(found.risk, np.inf), np.fmax(boxes.bound, bound))
 
 
 def _estimate(row: Row, static: tuple[Graph, tuple[int, ...]], *numbers: Any) -> list[Any]:
-    (graph, shape), xp = static, row.backend.xp
-    size = math.prod(shape)
-    los, his, middles = numbers[:size], numbers[size : 2 * size], numbers[2 * size :]
+    (graph, shape), size = static, math.prod(static[1])
 
     def action(entries: Any) -> Any:
-        return xp.stack(entries).reshape(shape + (np.shape(entries[0]) or (1,))) if shape else entries[0]
+        return row.backend.xp.stack(entries).reshape(shape + (np.shape(entries[0]) or (1,))) if shape else entries[0]
 
-    both = with_slopes(graph, shape)
-    ranges = step_ranges(both, {**row.inputs, ACTION: Range(action(los), action(his))}, row.depth, row.backend)
-    loss, *slopes = (ranges[i] for i in both.outputs)
-    (at_middle,) = evaluate(graph, {**row.inputs, ACTION: action(middles)}, row.depth, row.backend)
-    least = xp.where(loss.lo != loss.lo, np.inf, loss.lo)
-    least = least if loss.void is False else xp.where(loss.void, np.inf, least)
+    los, his, middles = numbers[:size], numbers[size : 2 * size], numbers[2 * size :]
+    box, widths = Range(action(los), action(his)), [hi - lo for lo, hi in zip(los, his)]
+    # A loss made only of steps has no slope, and most of the work falls away.
+    if degrees(graph)[graph.outputs[0]] == 0:
+        means = [*map(row.mean, row.apart(lambda: _steps_by_draw(row, graph, box, action(middles))))]
+        unknown = row.where(reduce(row.backend.xp.maximum, widths) == np.inf, np.inf, 0.0)
+        return means + [-unknown] * size + [unknown] * size + ([np.float64(0)] * size + [np.float64(1)]) * (size > 1)
+    return [*map(row.mean, row.apart(lambda: _by_draw(row, with_slopes(graph, shape), box, action(middles), widths)))]
 
-    widths = [hi - lo for lo, hi in zip(los, his)]
+
+def _steps_by_draw(row: Row, graph: Graph, box: Range, middle: Any) -> list[Any]:
+    loss = step_ranges(graph, {**row.inputs, ACTION: box}, row.depth, row.backend)[graph.outputs[0]]
+    return [*row.evaluate(graph, middle), _least(row, loss)]
+
+
+def _by_draw(row: Row, graph: Graph, box: Range, middle: Any, widths: list[Any]) -> list[Any]:
+    """What `Estimates` holds the means of, from a graph of the loss and its slopes."""
+    xp = row.backend.xp
+    ranges = step_ranges(graph, {**row.inputs, ACTION: box}, row.depth, row.backend)
+    loss, *slopes = (ranges[i] for i in graph.outputs)
+    (at_middle,), least = row.evaluate(subgraph(graph, graph.outputs[:1]), middle), _least(row, loss)
     endless = reduce(xp.maximum, widths) == np.inf
     slack = sum(xp.where(width > 0, (slope.hi - slope.lo) * width, 0.0) for slope, width in zip(slopes, widths))
     whole = xp.logical_not(either(loss.jumps, loss.holes, *(slope.holes for slope in slopes)))
     sloped = whole & (slack <= 4 * (at_middle - least)) & (xp.abs(at_middle) < np.inf) & ~endless
-    counted = sloped | (whole & endless)
-    unknown = xp.where(endless, np.inf, 0.0)
-    results = [row.mean(at_middle), row.mean(xp.where(sloped, at_middle, least))]
-    results += [row.mean(xp.where(counted, slope.lo, -unknown)) for slope in slopes]
-    results += [row.mean(xp.where(counted, slope.hi, unknown)) for slope in slopes]
-    if size > 1:
+    counted, unknown = sloped | (whole & endless), xp.where(endless, np.inf, 0.0)
+    results = [at_middle, xp.where(sloped, at_middle, least)]
+    results += [xp.where(counted, slope.lo, -unknown) for slope in slopes]
+    results += [xp.where(counted, slope.hi, unknown) for slope in slopes]
+    if len(widths) > 1:
         extent = xp.fmin(loss.hi - loss.lo, 1e300)
         steepest = [xp.maximum(xp.abs(slope.lo), xp.abs(slope.hi)) for slope in slopes]
-        results += [row.mean(xp.where(g > 0, xp.fmin(g * w, extent), 0.0)) for g, w in zip(steepest, widths)]
-        results += [row.mean(xp.where(whole, 0.0, extent))]
+        results += [xp.where(g > 0, xp.fmin(g * width, extent), 0.0) for g, width in zip(steepest, widths)]
+        results += [xp.where(whole, 0.0, extent)]
     return results
+
+
+def _least(row: Row, loss: Range) -> Any:
+    return loss.lo if loss.void is False else row.backend.xp.where(loss.void, np.inf, loss.lo)

@@ -12,6 +12,7 @@ import numpy as np
 
 from decisolve.arrays import Array
 
+# Actions beyond this are not numbers that a loss can compute with.
 HUGE = 1e300
 TINY = np.finfo(np.float64).tiny
 
@@ -77,10 +78,6 @@ class Grid(NamedTuple):
         points = self._between(boxes.problem, lo, hi, np.arange(1, ways) / ways)
         return self._cut_at(boxes, np.minimum(points, np.nextafter(hi, -np.inf)))
 
-    def can_cut(self, lo: Array, hi: Array) -> Array:
-        """Which sides hold more than one action, and do not lie wholly beyond every usable number."""
-        return (lo < hi) & (lo < HUGE / 2) & (hi > -HUGE / 2)
-
     def _between(self, problem: Array, lo: Array, hi: Array, shares: Array | float) -> Array:
         centre, scale = self.centre[problem, None], self.scale[problem, None]
         points = lo + (hi - lo) * shares
@@ -98,7 +95,7 @@ class Grid(NamedTuple):
         points = np.floor(points) if self.whole else np.where(np.abs(points) < TINY, 0.0, points)
         following = np.maximum(np.nextafter(points, np.inf), points + (1.0 if self.whole else TINY))
         starts, ends = np.hstack([lo, np.maximum(following, lo)]), np.hstack([np.minimum(points, hi), hi])
-        parent, part = np.nonzero(starts <= ends)
+        parent, part = np.nonzero((starts <= ends) & (starts < HUGE) & (ends > -HUGE))
         parts = boxes.pick(parent)
         along = np.arange(len(parent)), parts.side
         parts.lo[along], parts.hi[along] = starts[parent, part], ends[parent, part]

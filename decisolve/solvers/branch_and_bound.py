@@ -13,7 +13,7 @@ from decisolve.solvers.bounding import Estimates, estimate, lower_bounds
 from decisolve.solvers.boxes import Boxes, Grid
 from decisolve.solvers.escape import refuse_endless_descent
 from decisolve.solvers.failures import no_finite_risk, no_minimum
-from decisolve.solvers.kernels import Runner
+from decisolve.solvers.kernels import runner_for
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.polish import polish
 from decisolve.solvers.solution import Solution
@@ -50,7 +50,7 @@ class _Search:
         whole = isinstance(region.space, Integers)
         self.grid = Grid(centre, np.maximum(scale, 1.0) if whole else scale, whole)
         numbers = objective.count * objective.traced.graph.width
-        self.runner = Runner(objective, compiled=self.size * (numbers + 150) > 800)
+        self.runner = runner_for(objective, self.size, most_in_numpy=1200)
         self.lower, self.upper = (np.reshape(end, (self.size, -1)) for end in self._bounds())
         self.budget = min(MAX_BOXES[self.lower.shape[1]], max(3000, MAX_EVALUATIONS / numbers))
         self.action = np.clip(centre[:, None], self.lower, self.upper)
@@ -121,7 +121,7 @@ class _Search:
             self.action[problems[better]], self.risk[problems[better]] = actions[better], risks[better]
 
     def _choose_sides(self, boxes: Boxes, found: Estimates) -> Array:
-        can_cut = self.grid.can_cut(boxes.lo, boxes.hi)
+        can_cut = boxes.lo < boxes.hi
         if can_cut.shape[1] == 1:
             return np.where(can_cut[:, 0], 0, _SPENT)
         # Slopes say which side matters most. Jumps do not, so their share goes to the side that is widest.

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from decisolve.arrays import Array
-from decisolve.losses.evaluation import evaluate
-from decisolve.losses.graph import ACTION, CACHE_SIZE, Graph, subgraph
+from decisolve.arrays import Array, leaves
+from decisolve.losses.graph import CACHE_SIZE, Graph, subgraph
 from decisolve.losses.slopes import combine, differentiate, with_slopes
 from decisolve.losses.switches import offsets_to_switches, switches
-from decisolve.solvers.kernels import Row, Runner
+from decisolve.solvers.kernels import runner_for
 from decisolve.solvers.objective import Objective
+from decisolve.solvers.row import Row
 from decisolve.solvers.solution import Solution
 from decisolve.spaces import Integers, Region
 
@@ -63,9 +63,10 @@ def descend(objective: Objective, region: Region, start: Array, step: Array) -> 
     numbers = np.empty((size, 5))
     for column, values in enumerate((start, step, objective.location[1], region.lower, region.upper)):
         numbers[:, column] = values
-    # Compiling takes as long as several hundred small solves in NumPy.
-    runner = Runner(objective, compiled=size * (objective.count * graph.width + 5000) > 75_000)
-    return Descent(*runner.run(_descend, graph, np.arange(size), numbers, loops=True).T)
+    # Problems that share their states, as those of a rule do, come in many sizes, each of which would be compiled.
+    shared = size > 1 and all(len(leaf) == 1 for leaf in leaves(objective.states)) and objective.weights is not None
+    runner = runner_for(objective, size, most_in_numpy=2**20 if shared else 2**17)
+    return Descent(*runner.run(_descend, graph, np.arange(size), numbers).T)
 
 
 class _State(NamedTuple):
@@ -89,11 +90,10 @@ def _descend(row: Row, graph: Graph, start: Any, step: Any, scale: Any, lower: A
     where, (slope_graph, kinks) = row.where, _parts(graph)
     most = lambda p, q: where(p > q, p, q)
     least = lambda p, q: where(p < q, p, q)
-    run = lambda graph, action: evaluate(graph, {**row.inputs, ACTION: action}, row.depth, row.backend)
     resolution = lambda a: most(PRECISION * least(scale, most(abs(a), 1e-6 * scale)), 2.3e-16 * abs(a))
 
     def slope_at(action: Any) -> Any:
-        slopes, *guards = run(slope_graph, action)
+        slopes, *guards = row.evaluate(slope_graph, action)
         for guard in guards:
             slopes = row.backend.xp.where(guard < 0, NAN, slopes)
         return row.mean(slopes)
@@ -159,7 +159,7 @@ def _descend(row: Row, graph: Graph, start: Any, step: Any, scale: Any, lower: A
         switch = _nearest_switch(row, kinks, origin, s.lo - margin, s.hi + margin)
         action = where((switch >= lower) & (switch <= upper) & (width > 0), switch, action)
         gap = gap * (1 + where(width > 0, margin / width, 0.0))
-    (losses,) = run(graph, action)
+    (losses,) = row.apart(lambda: row.evaluate(graph, action))
     risk = row.mean(losses)
     return [action, risk, row.mean(abs(losses - risk)), gap, width, s.steps]
 
@@ -167,13 +167,19 @@ def _descend(row: Row, graph: Graph, start: Any, step: Any, scale: Any, lower: A
 def _nearest_switch(row: Row, kinks: Any, point: Any, lo: Any, hi: Any) -> Any:
     """The switch nearest to `point` over all draws, of those strictly between `lo` and `hi`; NaN if there is none."""
     xp = row.backend.xp
-    offsets = offsets_to_switches(evaluate(kinks, {**row.inputs, ACTION: point}, 1, row.backend))
-    sides = []
-    for sign, limit in ((1.0, hi - point), (-1.0, point - lo)):
-        distances = [xp.where(sign * offset >= 0, sign * offset, INF) for offset in offsets]
-        distance = row.least(reduce(xp.minimum, [d.min(axis=tuple(range(d.ndim - 1))) for d in distances]))
-        sides.append(row.where(distance < limit, distance, INF))
-    above, below = sides
+
+    def distances() -> list[Any]:
+        offsets = offsets_to_switches(row.evaluate(kinks, point))
+        sides = [[xp.where(sign * offset >= 0, sign * offset, INF) for offset in offsets] for sign in (1.0, -1.0)]
+        return [
+            reduce(
+                xp.minimum, [d.min(axis=tuple(range(d.ndim - row.depth))) if d.ndim > row.depth else d for d in side]
+            )
+            for side in sides
+        ]
+
+    above, below = map(row.least, row.apart(distances))
+    above, below = row.where(above < hi - point, above, INF), row.where(below < point - lo, below, INF)
     return point + row.where(above <= below, row.where(above < INF, above, NAN), -below)
 
 

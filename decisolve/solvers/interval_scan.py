@@ -52,29 +52,30 @@ def scan_intervals(objective: Objective, region: Region, charges: Charges) -> So
     """The best interval of each problem."""
     key = next(key for key in objective.traced.graph.inputs if key.startswith(STATE))
     draws, weights = np.asarray(named_states(objective.states)[key], dtype=np.float64), objective.weights
+    lower, upper, size = region.lower, region.upper, len(region.lower)
+    below, above, width = (charge[:, None] for charge in charges)
+    if np.isfinite([lower, upper]).any() or (below != above).any():
+        # An end may also rest on a bound, or an empty interval lie beyond the draws if one kind of miss is cheap.
+        reach = 1 + 2 * np.abs(draws).max(axis=1, keepdims=True)
+        stops = np.hstack([np.clip(-reach, lower, upper), np.clip(reach, lower, upper)])
+        weights = np.broadcast_to(1 / objective.count if weights is None else weights, (size, objective.count))
+        draws, weights = np.hstack([np.broadcast_to(draws, weights.shape), stops]), np.pad(weights, ((0, 0), (0, 4)))
     if weights is None:
         draws, before = np.sort(draws, axis=1), np.arange(objective.count + 1)[None] / objective.count
     else:
         order = np.argsort(draws, axis=1)
         draws, weights = np.take_along_axis(draws, order, 1), np.take_along_axis(weights, order, 1)
         before = np.pad(np.cumsum(weights, axis=1), ((0, 0), (1, 0)))
-    lower, upper = region.lower[:, :1], region.upper[:, :1]
-    below, above, width = (charge[:, None] for charge in charges)
     # Among tied draws only the first is a true left end and the last a true right end; the rest are overcharged.
-    offsets = width * (draws - draws[:, objective.count // 2, None])
-    allowed = (draws >= lower) & (draws <= upper)
-    left = np.where(allowed, below * before[:, :-1] - offsets, np.inf)
-    right = np.where(allowed, above * (1 - before[:, 1:]) + offsets, np.inf)
+    offsets = width * (draws - draws[:, draws.shape[1] // 2, None])
+    left, right = (
+        np.where((draws >= lower[:, end, None]) & (draws <= upper[:, end, None]), cost, np.inf)
+        for end, cost in enumerate((below * before[:, :-1] - offsets, above * (1 - before[:, 1:]) + offsets))
+    )
     last = (np.minimum.accumulate(left, axis=1) + right).argmin(axis=1)[:, None]
-    first = np.where(np.arange(objective.count) <= last, left, np.inf).argmin(axis=1)[:, None]
-    action = np.clip(np.take_along_axis(draws, np.hstack([first, last]), 1), lower, upper)
+    first = np.where(np.arange(draws.shape[1]) <= last, left, np.inf).argmin(axis=1)[:, None]
+    action = np.take_along_axis(draws, np.hstack([first, last]), 1)
     risk, spread = objective.assess(action, region)
-    # If one kind of miss is cheap, an empty interval beyond the draws may beat every interval on a draw.
-    reach = 1 + 2 * np.abs(draws[:, [0, -1]]).max(axis=1, keepdims=True)
-    for edge in (np.clip(-reach, lower, upper), np.clip(reach, lower, upper)) if (below != above).any() else ():
-        empty = np.repeat(edge, 2, axis=1)
-        action = np.where((objective.risk(empty) < risk)[:, None], empty, action)
-        risk, spread = objective.assess(action, region)
     return Solution(action, risk, risk, spread, "scanned every interval with its ends on draws")
 
 

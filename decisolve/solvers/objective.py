@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from decisolve.arrays import Array, Params, States, leaves, map_states, take_rows
-from decisolve.blocks import BLOCK_NUMBERS
+from decisolve.blocks import BLOCK_NUMBERS, checkpoint
 from decisolve.losses.compiling import aligned_empty, call_compiled, padded_size
 from decisolve.losses.evaluation import evaluate
 from decisolve.losses.graph import ACTION, Graph
@@ -59,6 +59,7 @@ class Objective:
 
     def losses(self, actions: Array) -> Array:
         """The (problems, draws) losses of one action a problem."""
+        checkpoint()
         return self.loss.values(np.asarray(actions)[:, None], self.states, self.params)
 
     def mean(self, values: Array) -> Array:
@@ -79,6 +80,7 @@ class Objective:
 
     def risk_and_slope(self, action: Array) -> tuple[float, Array]:
         """The risk of a single problem and its gradient."""
+        checkpoint()
         risk, slope = call_compiled(_risk_and_slope, self.traced.graph, np.asarray(action, float), *self._padded)
         return float(risk), slope
 
