@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,16 @@ from decisolve.spaces import Constraints
 
 EMPTY = "No action satisfies the bounds and constraints together. Loosen one of them."
 _EXAMPLE = "such as constraints=lambda a: [cost @ a <= budget, cvxpy.norm(a) <= 1]"
+
+
+class Optimum(NamedTuple):
+    """An action, the multipliers of the objective's planes and of the cones, and the bounds that it presses against."""
+
+    point: Array
+    weights: Array
+    duals: Array
+    at_lower: Array
+    at_upper: Array
 
 
 class Cones:
@@ -68,7 +78,7 @@ class Cones:
         if self._has_own_variables:
             nearest = self.minimize(action, np.diag(self.scale**-2.0), np.zeros((1, len(action))), np.zeros(1))
             reach = 1e-6 * (self.scale + np.abs(action))
-            return nearest is not None and bool((np.abs(nearest[0] - action) <= reach).all())
+            return nearest is not None and bool((np.abs(nearest.point - action) <= reach).all())
         self._variable.save_value(action.reshape(self._variable.shape))
         with np.errstate(all="ignore"):
             for constraint in self._nonlinear:
@@ -85,32 +95,30 @@ class Cones:
         curvature: Array,
         slopes: Array,
         errors: Array,
-        box: tuple[Array, Array] | None = None,
+        box: tuple[Array | float, Array | float] = (-np.inf, np.inf),
         reach: Array | float = 0.0,
-    ) -> tuple[Array, Array, Array] | None:
+    ) -> Optimum | None:
         """Minimise `max(slopes @ s - errors) + s @ curvature @ s / 2` over the actions `centre + s` in `box`.
 
         `reach` is the size of step expected, which matters only where the constraints have no size of their own.
-
-        Returns:
-            The action, the multipliers of the slopes and the dual point of the cones; None if the solver fails.
+        Returns None if the solver fails.
         """
         from scipy import sparse
 
         size, total = len(centre), self._matrix.shape[1]
         limits = self._limits - self._matrix[:, :size] @ (centre / self.scale)
-        zoom = max(np.abs(self._limits).max(initial=0), np.abs(centre / self.scale).max())
-        zoom = zoom or np.max(np.abs(reach) / self.scale) or 1.0
+        least = 1e-9 if self._limits.any() else np.max(np.abs(reach) / self.scale)
+        zoom = max(np.abs(limits).max(initial=0), least) or 1.0
         scale = zoom * self.scale
         slopes, curvature = slopes * scale, curvature * scale * scale[:, None]
         unit = np.abs(slopes[np.argmin(errors)]).max() or np.abs(curvature).max() or 1.0
 
         # The last variable stands above every plane of the objective.
         rows, room = np.column_stack([slopes / unit, -np.ones(len(slopes))]), errors / unit
-        if box is not None:
-            rows = np.concatenate([rows, np.eye(size, size + 1), -np.eye(size, size + 1)])
-            room = np.concatenate([room, (box[1] - centre) / scale, (centre - box[0]) / scale])
-        rows, room = rows[np.isfinite(room)], room[np.isfinite(room)]
+        rows = np.concatenate([rows, -np.eye(size, size + 1), np.eye(size, size + 1)])
+        room = np.concatenate([room, (centre - box[0]) / scale, (box[1] - centre) / scale])
+        finite = np.isfinite(room)
+        rows, room = rows[finite], room[finite]
         norms = np.maximum(np.abs(rows).max(axis=1), np.abs(room))
         rows = rows / norms[:, None]
         added = [sparse.coo_array(rows[:, :-1]), sparse.coo_array((len(rows), total - size)), rows[:, -1:]]
@@ -125,8 +133,11 @@ class Cones:
         if found is None:
             return None
         point, duals = found
-        weights = (duals[len(limits) :] / norms)[: len(slopes)]
-        return centre + scale * point[:size], weights, duals[: len(limits)] * unit / zoom
+        own, pressed = duals[len(limits) :], np.zeros(len(finite), dtype=bool)
+        # An interior-point method stops just short of a bound, where the multiplier exceeds the room left.
+        pressed[finite] = own > room / norms - rows @ np.append(point[:size], point[-1])
+        weights, of_cones = (own / norms)[: len(slopes)], duals[: len(limits)] * unit / zoom
+        return Optimum(centre + scale * point[:size], weights, of_cones, *pressed[len(slopes) :].reshape(2, size))
 
     def cut(self, duals: Array) -> tuple[Array, float] | None:
         """The inequality `row @ a <= limit` that a dual point proves, if the added variables cancel from it."""

@@ -18,7 +18,7 @@ def rebalance(rows: Any, multipliers: Array, cost: Array, noise: Array | float =
     Solvers leave a residual near their tolerance, and over an open direction any residual is an infinite error.
     `rows` may be sparse.
     """
-    for _ in range(4):
+    for floor in (1e-2, 1e-2, 1e-2, 1e-4, 0.0, 0.0, 0.0):
         residual = cost + multipliers @ rows
         size = np.abs(cost) + multipliers @ abs(rows) + noise
         if (np.abs(residual) <= 0.1 * ROUNDING * size).all():
@@ -31,7 +31,7 @@ def rebalance(rows: Any, multipliers: Array, cost: Array, noise: Array | float =
             from scipy.sparse.linalg import lsmr
 
             change = lsmr((rows * root[:, None] / size).T, -residual / size, atol=1e-10, btol=1e-10, conlim=0)[0]
-        multipliers = np.maximum(multipliers + root * change, 0.0)
+        multipliers = np.maximum(multipliers + root * change, floor * multipliers)
     return multipliers
 
 

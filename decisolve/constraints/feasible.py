@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.constraints.cones import EMPTY, Cones
+from decisolve.constraints.cones import EMPTY, Cones, Optimum
 from decisolve.constraints.duality import ROUNDING, LinearProgram, least_distance
 from decisolve.errors import DecisionError, Infeasible
 from decisolve.spaces import Integers, Intervals, Region, Simplex, Space
@@ -121,7 +121,7 @@ class FeasibleSet:
             return near
         # The solver's answer may be a hair outside, so it is drawn towards the interior, as little as will do.
         found = self._nearest_curved(point)
-        near = self.nearest_linear(point if found is None else found[0])
+        near = self.nearest_linear(point if found is None else found.point)
         if self.holds(self.interior):
             return self.retract(near)
         if self.cones.holds(near, 1e-9):
@@ -156,7 +156,7 @@ class FeasibleSet:
             start = np.clip(0.0, *box)
             found = self._program.minimize(start, np.zeros((size, size)), np.zeros((1, size)), np.zeros(1), box)
             if found is not None:
-                middle = found[0]
+                middle = found.point
         return self.nearest_linear(middle)
 
     def separate(self, point: Array) -> tuple[Array, Array] | None:
@@ -164,7 +164,7 @@ class FeasibleSet:
         if self.cones is None or len(self._cuts[1]) > MAX_CUTS or self.cones.holds(point):
             return None
         found = self._nearest_curved(point)
-        return None if found is None else self._keep_cut(found[2])
+        return None if found is None else self._keep_cut(found.duals)
 
     def _within(self, lower: Array, upper: Array, rows: Array, limits: Array) -> Array:
         """Which boxes reach the bounds, and each of the rows on its own."""
@@ -202,7 +202,7 @@ class FeasibleSet:
             point[np.abs(point) < 1e-15 * np.abs(near)] = 0.0
         raise Infeasible(EMPTY)
 
-    def _nearest_curved(self, point: Array) -> tuple[Array, Array, Array] | None:
+    def _nearest_curved(self, point: Array) -> Optimum | None:
         assert self.cones is not None
         flat = np.zeros((1, len(point))), np.zeros(1)
         return self.cones.minimize(point, np.diag(self.scale**-2.0), *flat, (self.lower, self.upper))
@@ -253,7 +253,7 @@ class FeasibleSet:
             for direction in directions:
                 found = self.cones.minimize(self.point, np.zeros((size, size)), direction[None], np.zeros(1), box)
                 if found is not None:
-                    self._keep_cut(found[2])
+                    self._keep_cut(found.duals)
         scale = self.scale * (np.max(np.abs(self.point) / self.scale) or 1.0)
         program = LinearProgram(size)
         program.add(self.linear[0] * scale, self.linear[1])
@@ -291,4 +291,11 @@ def _fold_bounds(lower: Array, upper: Array, rows: Array, limits: Array, whole: 
             lower[entry] = max(lower[entry], edge)
     if (lower - upper > ROUNDING * np.abs(lower)).any() or (limits[touched == 0] < 0).any():
         raise Infeasible(EMPTY)
-    return lower, np.maximum(lower, upper), rows[touched > 1], limits[touched > 1]
+    upper = np.maximum(lower, upper)
+    # A row that only one corner satisfies, such as a budget of 0, pins its entries there.
+    for row, limit in zip(rows[touched > 1], limits[touched > 1]):
+        used = row != 0
+        corner = np.where(row > 0, lower, upper)[used]
+        if row[used] @ corner == limit:
+            lower[used] = upper[used] = corner
+    return lower, upper, rows[touched > 1], limits[touched > 1]

@@ -9,7 +9,7 @@ from decisolve.arrays import Array
 from decisolve.losses.graph import ACTION, CACHE_SIZE, Builder, Graph, Step
 from decisolve.losses.primitives import COMPARISONS, KINKS
 
-# The input of `by_entry` that multiplies each entry's part of the loss.
+# The input that multiplies, or picks, each entry's part of the loss.
 FACTORS = "factors"
 
 
@@ -33,10 +33,11 @@ def is_piecewise_linear(graph: Graph) -> bool:
 
 
 @lru_cache(CACHE_SIZE)
-def by_entry(graph: Graph) -> Graph | None:
+def by_entry(graph: Graph, *, pick: bool = False) -> Graph | None:
     """For a loss that is a sum of one function of each entry, the same sum with a factor on each; otherwise None.
 
-    The factors are a flat input named `FACTORS`, so the slope in them at 1 is each entry's part of the loss.
+    The factors are a flat input named `FACTORS`, so the slope in them at 1 is each entry's part of the loss. With
+    `pick` they are 0 or 1, and a part that is left out may even be NaN.
     """
     if ACTION not in graph.inputs:
         return None
@@ -51,7 +52,10 @@ def by_entry(graph: Graph) -> Graph | None:
         if index in mixed or not graph.on_action[index]:
             return moved[index]
         # An element that reads no entry is a constant, which may as well join the first part.
-        return builder.apply("mul", moved[index], builder.take([factors], np.asarray(np.maximum(spans[index][1], 0))))
+        factor = builder.take([factors], np.asarray(np.maximum(spans[index][1], 0)))
+        if pick:
+            return builder.apply("where", factor, moved[index], builder.literal(0.0))
+        return builder.apply("mul", moved[index], factor)
 
     for index, step in enumerate(graph.steps):
         spans.append(_span(graph, step, spans, size))
@@ -63,6 +67,16 @@ def by_entry(graph: Graph) -> Graph | None:
         else:
             moved.append(builder.add(step._replace(args=tuple(moved[i] for i in step.args))))
     return builder.finish([weighted(graph.outputs[0])])
+
+
+@lru_cache(CACHE_SIZE)
+def one_entry(graph: Graph) -> Graph:
+    """The part of a separable loss that `FACTORS` picks, as a loss of a scalar action."""
+    parts, builder = by_entry(graph, pick=True), Builder()
+    assert parts is not None
+    everywhere = builder.take([builder.input(ACTION, ())], np.zeros(graph.inputs[ACTION], dtype=np.int64))
+    action = next(i for i, step in enumerate(parts.steps) if step.op == "input" and step.param == ACTION)
+    return builder.finish([builder.copy(parts, {action: everywhere})[parts.outputs[0]]])
 
 
 def _span(graph: Graph, step: Step, spans: list[tuple[Array, Array]], size: int) -> tuple[Array, Array]:

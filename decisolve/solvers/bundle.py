@@ -12,9 +12,10 @@ import numpy as np
 from decisolve.arrays import Array
 from decisolve.constraints import FeasibleSet
 from decisolve.constraints.duality import dual_bound
-from decisolve.errors import Unbounded
+from decisolve.solvers.failures import no_minimum
 from decisolve.solvers.proximal import Metric, Step, proximal_step
-from decisolve.solvers.tangents import NO_MINIMUM, Tangents
+from decisolve.solvers.recession import FARTHEST, refuse_falling_ray, refuse_level_ray
+from decisolve.solvers.tangents import Tangents
 
 EPSILON = np.finfo(float).eps
 
@@ -30,7 +31,7 @@ class Bundle:
 
     def __init__(self, tangents: Tangents, feasible: FeasibleSet, centre: Array) -> None:
         self.tangents, self.feasible = tangents, feasible
-        self.centre, self.unit = centre, 1.0
+        self.centre, self._start, self.unit = centre, centre, 1.0
         self.risk, self.slope = self.tangents.at(centre)
         self._points, self._risks, self._slopes = centre[None], np.array([self.risk]), self.slope[None]
         self._budget = 300 + 60 * len(centre)
@@ -50,34 +51,40 @@ class Bundle:
 
     def descend(self, enough: float = 0.0) -> None:
         """Take steps until the fall they promise is rounding or below `enough` units, or the budget is spent."""
-        streak = 0
+        streak, stalled, promised = 0, 0, np.inf
         while self._budget > 0:
             self._budget -= 1
             step = self._step()
             if step is None or step.decrease <= max(4 * self.noise, enough * self.unit):
                 # A heavy penalty also makes the promise small, so it is lightened before the promise is believed.
-                if self._damping <= 1e-3 or (step is not None and not step.decrease):
+                if self._damping > 1e-3 and (step is None or step.decrease):
+                    self._damp(0.01)
+                elif not self._refresh():
                     break
-                self._damp(0.01)
                 continue
+            # Close to rounding, the planes stop telling points apart.
+            if step.decrease < 0.5 * promised or step.decrease > 1e3 * self.noise:
+                stalled, promised = 0, step.decrease
+            elif (stalled := stalled + 1) > 5 + len(self.centre) // 4:
+                break
             point, risk, slope, share = self._try(step)
             if not np.isfinite(risk):
                 break
             self._remember(point, risk, slope, step.weights)
             gain = (self.risk - risk) / (share * step.decrease)
+            if share < 0.4:
+                self._damp(1 / share)
             if gain < 0.1:
                 streak = 0
-                overshoot = (self.risk - risk + slope @ (point - self.centre)) / step.decrease
-                if share < 1 or overshoot > 10:
-                    self._damp(4.0 if share < 1 else GROW)
+                if self.risk - risk + slope @ (point - self.centre) > 10 * step.decrease:
+                    self._damp(1.5)
                 continue
             streak = streak + 1 if gain > 0.7 or (gain > 0.45 and self._curvature.any()) else 0
             if share == 1 and streak:
-                self._damp(0.1 ** min(streak, 4) if gain > 0.99 or self._curvature.any() else SHRINK)
+                self._damp(0.1 ** min(streak, 4) if gain > 0.99 or self._curvature.any() else 0.5)
             if gain > 0.55 and share == 1 and self._curvature.any():
                 point, risk, slope = self._extend(point, risk, slope)
             self._move(point, risk, slope)
-        self._refresh()
 
     def offer(self, point: Array) -> None:
         """Move to a feasible action that was found by other means, unless it is worse."""
@@ -88,7 +95,7 @@ class Bundle:
 
     def polish(self) -> None:
         """Take Newton steps on slopes alone, which see far smaller errors than a comparison of risks can."""
-        last, travel = np.inf, None
+        last = np.inf
         for _ in range(40 if self._curvature.any() else 0):
             metric = Metric(self._curvature + 1e-9 * self._moment)
             step = proximal_step(self.feasible, self.centre, metric, self.slope[None], np.zeros(1), self.noise)
@@ -98,15 +105,18 @@ class Bundle:
             size = np.max(np.abs(travel) * np.diag(metric.matrix) / np.maximum(self.typical, 1e-300))
             if not 1e-13 < size < 0.9 * last:
                 break
-            risk, slope = self.tangents.at(step.point)
+            risk, slope = self._visit(step.point)
             if risk > self.risk + 8 * self.noise:
                 break
             self._remember(step.point, risk, slope)
             self.centre, self.risk, self.slope, last = step.point, risk, slope, size
             if size > 1e-6:
                 self._bend()
-        if travel is not None and not self.tangents.has_kinks:
-            self._check_attained(travel)
+        if not self.tangents.piecewise_linear:
+            self._measure()
+            level = _level_part(self._curvature, self.centre - self._start)
+            refuse_level_ray(self.tangents, self.feasible, self.centre, level, self.noise, self.unit)
+        self._refuse_endless(self.centre - self._start)
 
     def lower_bound(self, target: float) -> float:
         """A proven bound on the risk, with more work only while it is over `target` below the centre's."""
@@ -134,12 +144,19 @@ class Bundle:
         rise = np.einsum("ij,ij->i", slopes, back)
         return np.maximum(np.minimum(self.risk - risks - rise + EPSILON * np.abs(risks), back @ self.slope - rise), 0)
 
+    def _visit(self, point: Array) -> tuple[float, Array]:
+        """The risk and slope at a possible centre. The foot of a root will not do: its slope would pin the search."""
+        risk, slope = self.tangents.at(point)
+        on_bound = (point == self.feasible.lower) | (point == self.feasible.upper)
+        steep = on_bound & (self.typical > 0) & (np.abs(slope) > 1e6 * (self.typical + np.abs(self.slope)))
+        return (np.inf if steep.any() else risk), slope
+
     def _try(self, step: Step) -> tuple[Array, float, Array, float]:
         """Go as much of the step as stays where the loss is finite, and not wildly larger."""
         point, share = step.point, 1.0
         for attempt in range(60):
-            risk, slope = self.tangents.at(point)
-            if risk <= self.risk + 1e3 * max(self.unit, step.decrease):
+            risk, slope = self._visit(point)
+            if risk <= self.risk + 1e3 * max(self.unit, share * step.decrease):
                 return point, risk, slope, share
             share *= (0.9, 0.5, 0.1)[min(attempt, 2)]
             point = np.clip(self.centre + share * (step.point - self.centre), self.feasible.lower, self.feasible.upper)
@@ -153,7 +170,7 @@ class Bundle:
             further = 2 * point - self.centre
             if not self.feasible.holds(further):
                 break
-            further_risk, further_slope = self.tangents.at(further)
+            further_risk, further_slope = self._visit(further)
             if not further_risk < risk - self.noise or not further_slope.any():
                 break
             point, risk, slope = further, further_risk, further_slope
@@ -164,7 +181,7 @@ class Bundle:
         keep = np.ones(len(self._risks), dtype=bool)
         if weights is not None:
             idle = np.flatnonzero((weights < 1e-9) & (self._points != self.centre).any(axis=1))
-            keep[idle[: max(len(idle) - IDLE(len(point)), 0)]] = False
+            keep[idle[: max(len(idle) - len(point) - 5, 0)]] = False
         self._points = np.concatenate([self._points[keep], point[None]])
         self._risks = np.append(self._risks[keep], risk)
         self._slopes = np.concatenate([self._slopes[keep], slope[None]])
@@ -175,9 +192,10 @@ class Bundle:
     def _move(self, point: Array, risk: float, slope: Array) -> None:
         self.centre, self.risk, self.slope = point, risk, slope
         self._moves += 1
-        if np.abs(point).max() > 1e80:
-            raise Unbounded(NO_MINIMUM)
-        if not (self._moves.bit_count() == 1 and self._refresh()) and self._curvature.any():
+        if np.abs(point).max() > FARTHEST:
+            raise no_minimum(point)
+        due = self._moves.bit_count() == 1 or not 1e-30 < self._damping < 1e30
+        if not (due and self._refresh()) and self._curvature.any():
             self._bend()
 
     def _refresh(self) -> bool:
@@ -186,10 +204,18 @@ class Bundle:
         if not travel @ self._moment @ travel > 0.1 * self.unit:
             return False
         if self._moves >= 8:
-            self._check_ray(travel)
+            self._refuse_endless(travel)
         self._damping = min(max(self._damping, 1e-3), 1e3)
         self._measure()
         return True
+
+    def _refuse_endless(self, travel: Array) -> None:
+        """Look along the way travelled, and along the entries in which the draws all pull one way."""
+        pulled = (np.abs(self.slope) > 1e-3 * self.typical) & (np.diag(self._curvature) > 0)
+        steps = np.fmin(np.abs(self.slope) / np.diag(self._curvature), self.reach)
+        for direction in (travel, np.where(pulled, -np.sign(self.slope) * steps, 0.0)):
+            if self.slope @ direction < 0:
+                refuse_falling_ray(self.tangents, self.feasible, self.centre, direction)
 
     def _measure(self) -> None:
         deviation, moment = self.tangents.moments(self.centre)
@@ -201,35 +227,12 @@ class Bundle:
         width = np.where((width > 0) & (width < np.inf), width, np.abs(self.centre).max() or 1.0)
         fallback = np.where(np.diag(self._moment) > 0, np.diag(self._moment), self.unit / width**2)
         moment /= self.unit
-        self._moment = moment + np.diag(np.where(np.diag(moment) > 1e-200, RIDGE * np.diag(moment), fallback))
+        self._moment = moment + np.diag(np.where(np.diag(moment) > 1e-200, 1e-3 * np.diag(moment), fallback))
         self._measured_at = self.centre
         self._bend()
 
     def _bend(self) -> None:
         self._curvature, self._metric = self.tangents.curvature(self.centre), None
-
-    def _open_part(self, travel: Array) -> Array:
-        """`travel` without the entries that would run into a bound."""
-        return np.where(np.isinf(np.where(travel > 0, self.feasible.upper, self.feasible.lower)), travel, 0.0)
-
-    def _check_ray(self, travel: Array) -> None:
-        """A convex risk that still falls this far along a ray has fallen all the way there."""
-        travel = self._open_part(travel)
-        far = self.centre + 1e30 * travel
-        if travel.any() and self.feasible.holds(far):
-            risk, slope = self.tangents.at(far)
-            if risk < self.risk and slope @ travel < -1e-9 * np.abs(slope) @ np.abs(travel):
-                raise Unbounded(NO_MINIMUM)
-
-    def _check_attained(self, travel: Array) -> None:
-        """A smooth risk that is flat ahead for ever, yet rises behind, only tends to its least value."""
-        travel = self._open_part(travel)
-        if not travel.any() or not self.feasible.holds(self.centre + 1e12 * travel):
-            return
-        ahead = self.centre + 1e4 * travel
-        behind = np.clip(self.centre - 1e4 * travel, self.feasible.lower, self.feasible.upper)
-        if self.tangents.at(ahead)[0] <= self.risk + 8 * self.noise < self.tangents.at(behind)[0] - 1e-3 * self.unit:
-            raise Unbounded(NO_MINIMUM)
 
     def _prove(self, target: float) -> float:
         """Combine planes and constraints so that their slopes cancel, bringing in more of each as needed."""
@@ -248,6 +251,14 @@ class Bundle:
         slopes, errors = np.concatenate([slopes, around]), np.concatenate([errors, gaps])
         weights = np.concatenate([weights * (1 - extra.sum()), extra])
         bound = max(bound, self._combine(slopes, errors, weights, rows, limits, step.free))
+        if self.risk - bound <= target:
+            return bound
+
+        # Beside a kink those planes are lopsided, so a master problem with almost no penalty chooses among them.
+        light = Metric(1e-6 * (self._curvature + 1e-3 * self._moment))
+        if (wide := proximal_step(self.feasible, self.centre, light, slopes, errors, target)) is not None:
+            mixed = wide.weights + 1e-3 * weights
+            bound = max(bound, self._combine(slopes, errors, mixed, wide.rows, wide.limits, wide.free))
         if self.risk - bound <= target or self.feasible.cones is None:
             return bound
 
@@ -259,7 +270,7 @@ class Bundle:
 
     def _surround(self, target: float, free: Array) -> tuple[Array, Array]:
         """The slopes and errors of planes that touch the risk close to the centre."""
-        reach = self.reach * np.sqrt(0.02 * target / self.unit)
+        reach = self.reach * np.sqrt(target / self.unit)
         moves = np.diag(np.maximum(reach, 4 * np.spacing(np.abs(self.centre))))[free]
         low, high = (self.centre + 0.5 * (bound - self.centre) for bound in (self.feasible.lower, self.feasible.upper))
         points = np.clip(self.centre + np.concatenate([moves, -moves]), low, high)
@@ -284,5 +295,9 @@ class Bundle:
         )
 
 
-GROW, SHRINK, RIDGE = 1.5, 0.5, 1e-3
-IDLE = lambda d: d + 5
+def _level_part(curvature: Array, travel: Array) -> Array:
+    """The part of `travel` along which the risk does not bend."""
+    scale = np.sqrt(np.where(np.diag(curvature) > 0, np.diag(curvature), 1.0))
+    bends, directions = np.linalg.eigh(curvature / scale / scale[:, None])
+    level = directions[:, bends < 1e-10]
+    return level @ (level.T @ (travel * scale)) / scale

@@ -3,28 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from decisolve.arrays import Array, leaves
 from decisolve.constraints import FeasibleSet, feasible_sets
-from decisolve.errors import DecisionError
 from decisolve.solvers.bundle import Bundle
+from decisolve.solvers.entrywise import solve_entrywise, splits_by_entry
+from decisolve.solvers.failures import no_finite_risk
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.outer_approximation import WholeSearch, solve_piecewise
 from decisolve.solvers.solution import Solution
 from decisolve.solvers.tangents import Tangents
-from decisolve.spaces import Region
-
-NOWHERE_FINITE = (
-    "The risk is infinite or NaN at every feasible action that was tried. "
-    "Check the loss, or give bounds that keep the action where the loss is defined."
-)
+from decisolve.spaces import Intervals, Region
+from decisolve.threads import one_blas_thread
 
 
 def solve_convex_vector(objective: Objective, region: Region, tol: float) -> Solution:
     """Solve each problem of a block whose loss is proven convex over the region's bounds."""
     with np.errstate(all="ignore"):
+        if not splits_by_entry(objective, region):
+            return _solve_each(objective, region, tol)
+        solution = solve_entrywise(objective, region)
+        done = solution.certified(tol)
+        if isinstance(region.space, Intervals):
+            done &= solution.action[:, 0] <= solution.action[:, 1]
+        if not len(left := np.flatnonzero(~done)):
+            return solution
+        solution = replace(solution, risk=np.where(done, solution.risk, np.inf))
+        return solution.improved(left, _solve_each(objective.rows(left), region.rows(left), tol))
+
+
+def _solve_each(objective: Objective, region: Region, tol: float) -> Solution:
+    with one_blas_thread():
         problems = enumerate(feasible_sets(region))
         return Solution.join([_solve(objective.rows([i]), region.rows([i]), feasible, tol) for i, feasible in problems])
 
@@ -35,7 +47,7 @@ def _solve(objective: Objective, region: Region, feasible: FeasibleSet, tol: flo
 
     tangents = Tangents(objective, feasible)
     start, has_slope = _start(tangents, feasible, objective)
-    action, bound, method = start, -np.inf, "tangent planes"
+    action, bound, method = start, -np.inf, "convex loss: tangent planes"
     if has_slope:
         bundle = Bundle(tangents, feasible, start)
         if tangents.separable and tangents.piecewise_linear and feasible.cones is None:
@@ -49,13 +61,13 @@ def _solve(objective: Objective, region: Region, feasible: FeasibleSet, tol: flo
         action = bundle.centre
         if feasible.whole:
             search = WholeSearch(bundle, tol * spread_at(action)[0])
-            bound, action, method = search.run(bound), search.best, "branch and bound on tangent planes"
+            bound, action, method = search.run(bound), search.best, "convex loss: branch and bound on tangent planes"
         elif objective.loss.has_kinks:
             action = _snap(bundle, objective)
     actions = (feasible.project(action) if feasible.whole else action).reshape(1, *feasible.shape) + 0.0
     risk = objective.risk(actions)
     if not np.isfinite(risk[0]):
-        raise DecisionError(NOWHERE_FINITE)
+        raise no_finite_risk(objective, actions)
     return Solution(actions, risk, np.minimum(bound, risk), spread_at(actions), method)
 
 
@@ -74,13 +86,15 @@ def _guesses(feasible: FeasibleSet, objective: Objective) -> Iterator[list[Array
     means = [np.nanmean(draws, axis=0) * np.ones(size) for draws in draws_like_action(objective, size)]
     inside = feasible.interior if feasible.holds(feasible.interior) else feasible.point
     likely = [inside, *(feasible.nearest(mean) for mean in means[:3] if np.isfinite(mean).all())]
-    yield likely
+    # A loss often has an infinite slope on the bounds, so the search starts off them.
+    on_bound = lambda point: ((point == feasible.lower) | (point == feasible.upper)).any()
+    yield [point + 0.01 * (inside - point) if on_bound(point) else point for point in likely]
     random = np.random.default_rng(0)
     for power in sorted(range(-15, 16), key=abs):
         directions = np.array([np.zeros(size), np.ones(size), np.arange(size), *random.normal(size=(3, size))])
         wild = [centre + sign * 10.0**power * directions for centre in (0.0, likely[-1]) for sign in (1, -1)]
         points = [feasible.nearest(point) for point in np.concatenate(wild)]
-        yield [*points, *(point + 1e-3 * (inside - point) for point in points)]
+        yield [point + share * (inside - point) for point in points for share in (1e-3, 1e-3 * 10.0 ** -abs(power))]
 
 
 def draws_like_action(objective: Objective, size: int) -> list[Array]:

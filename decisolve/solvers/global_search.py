@@ -8,13 +8,12 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.constraints import FeasibleSet, feasible_sets
-from decisolve.errors import DecisionError, Unbounded
 from decisolve.solvers.bundle import EPSILON
-from decisolve.solvers.cutting_planes import NOWHERE_FINITE, draws_like_action
+from decisolve.solvers.cutting_planes import draws_like_action
+from decisolve.solvers.failures import no_finite_risk, no_minimum
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.proximal import Metric, proximal_step
 from decisolve.solvers.solution import Solution
-from decisolve.solvers.tangents import NO_MINIMUM
 from decisolve.spaces import Region
 
 # Losses that one evolution may evaluate: a black box pays for a Python call on each.
@@ -55,14 +54,14 @@ class _Search:
             low = np.maximum(np.minimum(low, self.best - width), self.lower)
             high = np.minimum(np.maximum(high, self.best + width), self.upper)
         if self.risk == np.inf:
-            raise DecisionError(NOWHERE_FINITE)
+            raise no_finite_risk(self.objective, self.best.reshape(1, *self.feasible.shape))
         return self.best
 
     def risks(self, points: Array) -> Array:
         """The risk at each flat action; inf where it is NaN."""
         risks = self.objective.risks(points.reshape(-1, *self.feasible.shape))
         if (risks == -np.inf).any():
-            raise Unbounded(NO_MINIMUM)
+            raise no_minimum(self.best)
         return np.where(np.isnan(risks), np.inf, risks)
 
     def offer(self, points: Array) -> Array:
@@ -164,9 +163,9 @@ class _Search:
                 if not self.risk < before:
                     break
             else:
-                raise Unbounded(NO_MINIMUM)
+                raise no_minimum(self.best)
         if np.max(np.abs(self.best)) > 1e80:
-            raise Unbounded(NO_MINIMUM)
+            raise no_minimum(self.best)
         inner = self.risks(np.clip(start - 0.02 * travel, self.lower, self.upper)[None])[0]
         return self.risk < first or inner > first or first == np.inf
 

@@ -13,7 +13,7 @@ from decisolve.solvers.bundle import EPSILON, Bundle
 
 ROUNDS = 150
 # Linear programs that branch and bound may solve, and the planes that they may hold.
-MAX_PROGRAMS = 30_000
+MAX_PROGRAMS = 20_000
 MAX_PLANES = 5000
 
 
@@ -24,15 +24,20 @@ class OuterModel:
     loss is one part. The unknowns are the scaled step from the origin, then the height of each part above the origin's.
     """
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, origin: Array) -> None:
         self.tangents, self.feasible = bundle.tangents, bundle.feasible
-        self.origin, self.risk, self.unit = bundle.centre, bundle.risk, 1e-3 * bundle.unit
+        self.origin, self.risk, self.unit = origin, self.tangents.risk(origin), 1e-3 * bundle.unit
         self._base = self._parts(self.origin)[0]
         self.size, parts = len(self.origin), len(self._base)
         self.scale = np.minimum(1e-2 * bundle.reach, np.maximum(self.feasible.upper - self.feasible.lower, 1e-300))
         self.scale[self.feasible.lower == self.feasible.upper] = 1.0
+        if self.feasible.whole:
+            # A step of 1 must not be vast, however little the draws vary.
+            self.unit *= max(1.0, 1e-3 / bundle.reach.max()) ** (1 if self.tangents.piecewise_linear else 2)
+            self.scale = np.maximum(self.scale, 1.0)
         self._cost = np.repeat([0.0, 1.0], [self.size, parts])
         self._noise = np.append(bundle.typical * self.scale / self.unit, np.zeros(parts))
+        self._typical = bundle.typical
         self._open = np.full(parts, np.inf)
         self.program = LinearProgram(self.size + parts)
         self.restrict(*self.feasible.linear)
@@ -48,11 +53,7 @@ class OuterModel:
         for _ in range(20):
             values, slopes = self._parts(point)
             finite = np.isfinite(values) & (np.abs(slopes) < 1e100).all(axis=1)
-            finite &= (
-                values - self._base
-                < 1e9 * self.unit
-                + 1e3 * np.abs(point - self.origin) @ (self._noise[: self.size] / self.scale) * self.unit
-            )
+            finite &= values - self._base < 1e9 * self.unit + 1e3 * self._typical @ np.abs(point - self.origin)
             if finite.all():
                 break
             # Outside the loss's domain, or far up an exponential, a plane from nearer the origin does the same job.
@@ -112,7 +113,7 @@ class OuterModel:
 
 def solve_piecewise(bundle: Bundle) -> tuple[Array, float]:
     """The vertex at which a sum of piecewise-linear entries is least, and a proven bound on the risk."""
-    model, feasible, radius = OuterModel(bundle), bundle.feasible, 10.0
+    model, feasible, radius = OuterModel(bundle, bundle.centre), bundle.feasible, 10.0
     point = bundle.centre
     for _ in range(ROUNDS):
         found = model.solve(feasible.lower, feasible.upper, radius)
@@ -139,12 +140,12 @@ class WholeSearch:
     """
 
     def __init__(self, bundle: Bundle, target: float) -> None:
-        self.model, self.feasible, self.tangents = OuterModel(bundle), bundle.feasible, bundle.tangents
+        self.feasible, self.tangents = bundle.feasible, bundle.tangents
         self._slack, self._budget = max(1e-2 * target, 4 * bundle.noise), MAX_PROGRAMS
-        self._radius = float(np.max(np.maximum(1e3, 10 / self.model.scale)))
         self._tried: set[bytes] = set()
         self.best, self.risk = self.feasible.project(bundle.centre).ravel(), np.inf
         self._offer(self.best)
+        self.model = OuterModel(bundle, self.best if self.tangents.at(self.best)[0] < np.inf else bundle.centre)
 
     def run(self, bound: float) -> float:
         """Search from a `bound` on the risk of all actions, whole or not. Returns the bound that is then proven."""
@@ -178,7 +179,7 @@ class WholeSearch:
         model, point = self.model, None
         for attempt in range(1, ROUNDS + 1):
             self._budget -= 1 + len(model.program.limits) // 300
-            found = model.solve(lower, upper, self._radius)
+            found = model.solve(lower, upper, 1e3)
             if found is None:
                 point = None
                 break

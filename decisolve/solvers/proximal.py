@@ -62,10 +62,7 @@ def proximal_step(
     found = cones.minimize(centre, metric.matrix, slopes, errors, (feasible.lower, feasible.upper), reach)
     if found is None:
         return None
-    point, weights, duals = found
-    # An interior-point method stops just short of the bounds that it presses against.
-    near = 1e-10 * np.max(np.abs(point) / feasible.scale) * feasible.scale
-    low, high = point - feasible.lower <= near, feasible.upper - point <= near
+    point, weights, duals, low, high = found
     point = feasible.retract(np.where(low, feasible.lower, np.where(high, feasible.upper, point)))
     row, limit = cones.cut(duals) or (np.zeros_like(point), 0.0)
     decrease = -np.max(slopes @ (point - centre) - errors)
