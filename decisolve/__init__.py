@@ -11,9 +11,15 @@ from decisolve.errors import DecisionError, Infeasible, Unbounded
 from decisolve.posteriors.density import Density
 from decisolve.posteriors.draws import Draws
 from decisolve.progress import show_progress
+from decisolve.rules.choices import Mix
+from decisolve.rules.no_data import minimax_action
+from decisolve.rules.problem import Problem
+from decisolve.rules.results import Admissibility, Minimax, WorstCase
+from decisolve.rules.rule import Rule
 from decisolve.spaces import Finite, Integers, Intervals, Reals, Simplex
 
 __all__ = [
+    "Admissibility",
     "CredibleInterval",
     "CredibleSet",
     "Decision",
@@ -24,14 +30,20 @@ __all__ = [
     "Infeasible",
     "Integers",
     "Intervals",
+    "Minimax",
+    "Mix",
+    "Problem",
     "Reals",
+    "Rule",
     "Simplex",
     "Unbounded",
+    "WorstCase",
     "bayes_action",
     "credible_interval",
     "credible_set",
     "evpi",
     "losses",
+    "minimax_action",
     "posterior_mode",
     "posterior_risk",
     "show_progress",

@@ -1,0 +1,177 @@
+"""A user's rule, which is a plain function of y, evaluated at many data points."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.errors import DecisionError
+from decisolve.losses.loss import TracedLoss, state_key
+from decisolve.losses.tracing import Slot, trace
+from decisolve.rules.choices import Choice, Mix
+from decisolve.rules.layout import Layout
+from decisolve.rules.sampling import Sampling
+from decisolve.rules.thetas import Thetas
+from decisolve.spaces import Finite, Reals, Space
+
+_PROBES = 16
+
+
+class FunctionPolicy:
+    """A function of y. It is given all the points at once for as long as that agrees with one at a time."""
+
+    def __init__(self, function: Callable[[Any], Any], layout: Layout, space: Space) -> None:
+        if not callable(function):
+            raise DecisionError(f"A rule is a function of the data, such as lambda y: y / 10, but got {function!r}.")
+        self.function, self.layout, self.space = function, layout, space
+        self._ways: list[Callable[[Array], Array]] = [self._on_arrays, self._through_trace]
+        self._traced: TracedLoss | None = None
+        self._checked = False
+        self._indexes: dict[Any, int] = {}
+        for index, option in enumerate(space.options if isinstance(space, Finite) else ()):
+            if _is_hashable(option):
+                self._indexes.setdefault(option, index)
+
+    def __call__(self, points: Array) -> Choice:
+        with jax.enable_x64(True), np.errstate(all="ignore"):
+            choice = self._at_once(points) if len(points) > 4 * _PROBES else None
+            if choice is None:
+                choice = self._one_by_one(points)
+            if not self._checked:
+                self._check_repeatable(points, choice)
+        undefined = np.isnan(choice.actions).reshape(len(points), -1).any(axis=1)
+        if undefined.any():
+            y = self.layout.each(points[undefined][:1])[0]
+            raise DecisionError(f"The rule returns NaN at y = {y}. Give it an action for all the data that can occur.")
+        return choice
+
+    def _at_once(self, points: Array) -> Choice | None:
+        while self._ways:
+            # One at a time, a real fault is raised again.
+            with contextlib.suppress(Exception):
+                results = self._ways[0](points)
+                if results.shape == (*self.space.shape, len(points)):
+                    choice, rows = Choice.pure(self._actions_of_array(np.moveaxis(results, -1, 0))), _probes(points)
+                    if same_choices(choice.rows(rows), self._one_by_one(points[rows]), 1e-11):
+                        return choice
+            self._ways.pop(0)
+        return None
+
+    def _on_arrays(self, points: Array) -> Array:
+        # With the points along the last axis, y[0] and `a, b = y` mean what they do for one.
+        return np.asarray(self._on_parts([np.moveaxis(part, 0, -1) for part in self.layout.parts(points)]))
+
+    def _through_trace(self, points: Array) -> Array:
+        """A rule with `if`, or with sums over y, is traced as a loss is."""
+        if self._traced is None:
+            slots = [Slot(state_key(str(part)), shape) for part, shape in enumerate(self.layout.full_shapes)]
+            self._traced = TracedLoss(*trace(lambda given: self._on_parts([given[s.key] for s in slots]), slots), ())
+        states = {str(number): part[None] for number, part in enumerate(self.layout.parts(points))}
+        return self._traced.run(self._traced.graph, np.zeros((1, 1)), states, {})[0][..., 0, :]
+
+    def _on_parts(self, parts: list[Any]) -> Any:
+        return self.function(tuple(parts) if self.layout.is_tuple else parts[0])
+
+    def _one_by_one(self, points: Array) -> Choice:
+        results = list(map(self.function, self.layout.each(points)))
+        if Mix not in set(map(type, results)):
+            return Choice.pure(self._actions(results))
+        mixes = [result if isinstance(result, Mix) else Mix([(result, 1.0)]) for result in results]
+        counts = np.array([len(mix.options) for mix in mixes])
+        columns = np.arange(counts.max())
+        places = (np.cumsum(counts) - counts)[:, None] + np.minimum(columns, counts[:, None] - 1)
+        actions = self._actions([option for mix in mixes for option in mix.options])
+        weights = np.array([probability for mix in mixes for probability in mix.probabilities])
+        return Choice(actions[places], weights[places] * (columns < counts[:, None])).compact()
+
+    def _actions_of_array(self, results: Array) -> Array:
+        if not isinstance(self.space, Finite):
+            return results.astype(np.float64, casting="same_kind")
+        distinct, which = np.unique(results, return_inverse=True)
+        return self._actions(distinct.tolist())[which]
+
+    def _actions(self, results: list[Any]) -> Array:
+        if isinstance(self.space, Finite):
+            return np.array([self._index(result, self.space.options) for result in results], dtype=np.float64)
+        try:
+            actions = np.array(results)
+        except ValueError:
+            actions = np.array([None])
+        if actions.dtype.kind not in "biuf":
+            odd = next((result for result in results if np.asarray(result).dtype.kind not in "biuf"), results[0])
+            raise DecisionError(
+                f"The rule must return numbers of one shape, but returned {odd!r}. If it picks among options, list "
+                "them in Problem(..., actions=[...])."
+            )
+        if actions.shape[1:] != self.space.shape:
+            raise DecisionError(
+                f"The rule returns actions of shape {actions.shape[1:]}, but those of {self.space!r} have shape "
+                f"{self.space.shape}. Give Problem the space that the rule chooses from."
+            )
+        return actions.astype(np.float64)
+
+    def _index(self, result: Any, options: tuple[Any, ...]) -> int:
+        if getattr(result, "shape", None) == ():
+            result = result.item()
+        if _is_hashable(result) and result in self._indexes:
+            return self._indexes[result]
+        for index, option in enumerate(options):
+            if option is result or np.array_equal(option, result):
+                return index
+        raise DecisionError(f"The rule returns {result!r}, which is not among the options {list(options)!r}.")
+
+    def _check_repeatable(self, points: Array, choice: Choice) -> None:
+        rows = np.resize(_probes(points), 2 * _PROBES)
+        if not same_choices(choice.rows(rows), self._one_by_one(points[rows]), 1e-9):
+            raise DecisionError(
+                "The rule gives different actions for the same y. To randomise, return ds.Mix({option: probability})."
+            )
+        self._checked = True
+
+
+def space_of_rule(rule: Any, sampling: Sampling, examples: Thetas, space: Space) -> Space:
+    """`space`; but where it was left as any real number, the arrays that the rule is seen to return."""
+    if not callable(rule) or hasattr(rule, "probabilities") or repr(space) != repr(Reals()):
+        return space
+    laws = sampling.at(examples[:1])
+    typical = laws.draw(np.random.default_rng(0).uniform(0.2, 0.8, (1, 1, laws.width)))[0]
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        result = rule(sampling.layout.each(typical)[0])
+    shape = np.shape(result) if isinstance(result, tuple | list | np.ndarray | jax.Array) else ()
+    # A rule that returns an array for a scalar theta is more likely to have forgotten to reduce its data.
+    return (
+        Reals(shape)
+        if shape and (shape == (2,) != sampling.layout.full_shapes[0] or examples.array.ndim > 1)
+        else space
+    )
+
+
+def same_choices(first: Choice, second: Choice, tol: float) -> bool:
+    """Whether two rules agree at some points, to within `tol` of how far their actions range, or rounding."""
+    width = max(first.width, second.width)
+    first, second = first.widened(width), second.widened(width)
+    used = first.weights > 0
+    one, other = first.actions[used], second.actions[used]
+    finite = one[np.isfinite(one)]
+    margin = tol * np.median(np.abs(finite - np.median(finite))) if finite.size else 0.0
+    alike = np.allclose(one, other, rtol=max(1e-14, tol * 1e-4), atol=margin, equal_nan=True)
+    return alike and np.allclose(first.weights, second.weights, rtol=0, atol=tol)
+
+
+def _probes(points: Array) -> Array:
+    """Rows spread over the points, with the extremes of their first and last numbers."""
+    ends = [pick(points[:, column]) for pick in (np.argmin, np.argmax) for column in (0, -1)]
+    return np.unique(np.append((np.arange(_PROBES - 4) * 0.618034 % 1 * len(points)).astype(int), ends))
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,200 @@
+"""The game against nature on any thetas and any data: finite tables, refined until they stand for the whole."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.errors import DecisionError
+from decisolve.progress import progress
+from decisolve.rules.choices import Choice, Policy
+from decisolve.rules.grids import MAX_POINTS, Grid, data_grid, too_large
+from decisolve.rules.mixing import Budget, mixed_play
+from decisolve.rules.newton import newton_play
+from decisolve.rules.sampling import Model
+from decisolve.rules.scoring import Offset, Scorer
+from decisolve.rules.search import grid_axes, peaks
+from decisolve.rules.steps import finer_cells
+from decisolve.rules.summaries import Summarised, summaries
+from decisolve.rules.table import Play, Table
+from decisolve.rules.thetas import Box, Thetas, product
+
+_MAX_ROUNDS = 30
+_FIRST_THETAS = 48
+# Shares of the prior that are spread over all thetas, in turn, to pick an undominated rule among the minimax ones.
+_FLOORS = (1e-3, 1e-6)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A finite table and its solution. Over a range, the table ends with the thetas that the search added."""
+
+    grid: Grid
+    table: Table
+    play: Play
+
+
+class Game:
+    """Minimise the largest risk less `offset`, over the thetas or the box `domain`.
+
+    Attributes:
+        model: The data that rules read: a sufficient statistic, where one is known.
+        thetas: The given thetas, or a grid over the box.
+    """
+
+    def __init__(self, scorer: Scorer, model: Model, domain: Thetas | Box, offset: Offset, tol: float) -> None:
+        self.scorer, self.model, self.offset, self.tol, self.budget = scorer, model, offset, tol, Budget()
+        self.box = domain if isinstance(domain, Box) else None
+        self.axes = [] if self.box is None else grid_axes(self.box, model)
+        self.thetas = domain.thetas(product(self.axes)) if isinstance(domain, Box) else domain
+        self.laws = self.full_laws = model.at(self.thetas)
+        self.summary = next(iter(summaries(model, self.laws, sufficient=True)), None)
+        if self.summary is not None:
+            self.model, self.laws = self.summary, self.summary.of(self.laws)
+        if self.laws.continuous > 2 or not all(factor.exact for factor in self.laws.factors):
+            raise DecisionError(
+                f"The data hold {self.laws.width} numbers with no known sufficient statistic, which is too many to "
+                "optimise over all rules: the limit is two independent continuous ones. Let sampling describe a "
+                "summary of the data, or compare rules of your own with risk and worst_case."
+            )
+        if self.laws.n > np.log2(MAX_POINTS):
+            raise too_large(2.0 ** min(self.laws.n, 1000), len(self.thetas))
+        self.offsets = offset(self.thetas)
+
+    def on_data(self, policy: Policy) -> Policy:
+        """A policy of this game as one on the user's data."""
+        return policy if self.summary is None else Summarised(self.summary, policy)
+
+    def smooth(self, halvings: int = 0, known: Thetas | None = None) -> Stage | None:
+        """Solve by Newton's method; None if the loss has no curvature. The data grid also suits the `known` thetas."""
+        if self.scorer.options is not None:
+            return None
+        thetas = self.thetas if known is None else self.thetas.joined(known)
+        laws = self.laws if known is None else self.model.at(thetas)
+        grid = data_grid(laws, cells=False, halvings=halvings)
+        offsets = self.offsets if known is None else self.offset(thetas)
+        return self._exchange(grid, Table(self.scorer, thetas, grid.probabilities(laws.expanded), offsets), smooth=True)
+
+    def mixed(self, grid: Grid | None = None) -> Stage:
+        """Solve by linear programs over mixed rules, refining any cells of the data around the rule's steps."""
+        grid = grid or data_grid(self.laws, cells=True)
+        table = Table(self.scorer, self.thetas, grid.probabilities(self.laws.expanded), self.offsets)
+        stage = self._exchange(grid, table, smooth=False)
+        assert stage is not None
+        return stage
+
+    def undominated(self, stage: Stage) -> Stage:
+        """A rule that is as good as that of `stage` at worst, and Bayes for a prior that is positive everywhere."""
+        play, count = stage.play, len(self.thetas)
+        limit = play.risks.max() + max(play.goal(self.tol), 0.01 * play.gap)
+        for share in _FLOORS:
+            other = self.floored(stage, share, limit)
+            if other.play.risks.max() <= limit:
+                gains = play.risks[:count] - other.play.risks[:count]
+                if gains.max() < 1e-6 * play.spread or gains.mean() < play.goal(self.tol) / count:
+                    return stage
+                prior = np.append(play.prior, np.zeros(len(other.play.prior) - len(play.prior)))
+                return replace(other, play=replace(play, choice=other.play.choice, risks=other.play.risks, prior=prior))
+        return stage
+
+    def floored(self, stage: Stage, share: float, limit: float = np.inf) -> Stage:
+        """Solve again with `share` of the prior spread evenly; give up once the worst risk is sure to pass `limit`."""
+        costly = self.scorer.options is None and not self.scorer.loss.traced
+        rows = self.thetas.spread_out(64 if costly else len(self.thetas))
+        floor = np.bincount(rows, minlength=len(self.thetas)) * share / len(rows)
+        self.budget = Budget()
+        found = self._exchange(stage.grid, stage.table, smooth=False, floor=floor, start=stage.play, limit=limit)
+        assert found is not None
+        return found
+
+    def _exchange(
+        self,
+        grid: Grid,
+        table: Table,
+        *,
+        smooth: bool,
+        floor: Array | None = None,
+        start: Play | None = None,
+        limit: float = np.inf,
+    ) -> Stage | None:
+        """Solve the table, add the thetas at which its rule does worst and the cells it needs, and repeat."""
+        first = table.first_rows(_FIRST_THETAS)
+        working = first if start is None else np.union1d(first, _support(start.prior))
+        guess = None if start is None else start.choice
+        tol = self.tol if floor is None else min(self.tol, 1e-10)
+        best, stalled = None, 0
+        with progress(None, "minimax") as bar:
+            for _ in range(_MAX_ROUNDS):
+                if smooth:
+                    play = newton_play(table, working, tol, discrete=not self.laws.continuous)
+                else:
+                    floors = None if floor is None else np.append(floor, np.zeros(len(table.thetas) - len(floor)))
+                    play = mixed_play(table, working, tol, self.budget, floors, guess)
+                if play is None:
+                    return best
+                bar.update()
+                worst, known = play.risks.max(), len(table.thetas)
+                if self.box is not None and worst <= limit and (not smooth or play.gap < 1e-3 * play.spread):
+                    table, play = self.search(grid, table, play)
+                stage = Stage(grid, table, play)
+                stalled = 0 if best is None or play.gap < 0.7 * best.play.gap else stalled + 1
+                if best is None or best.grid is not grid or floor is not None or play.gap < best.play.gap:
+                    best = stage
+                settled = play.risks.max() <= worst + max(
+                    play.goal(self.tol) / 2, 0.1 * (worst - play.bayes_risk) * (floor is None)
+                )
+                finer = None if smooth or floor is not None else finer_cells(grid, table, play)
+                if (settled and finer is None) or (stalled > 3 and finer is None) or self.budget.spent or worst > limit:
+                    break
+                weights = (
+                    play.prior
+                    if floor is None
+                    else play.prior - np.append(floor, np.zeros(len(play.prior) - len(floor)))
+                )
+                working = np.union1d(np.union1d(first, _support(weights)), np.arange(known, len(table.thetas)))
+                guess = play.choice
+                if finer is not None:
+                    guess, grid = guess.rows(grid.locate(finer.points)), finer
+                    table = replace(table, probabilities=grid.probabilities(self.model.at(table.thetas).expanded))
+        return best
+
+    def table_at(self, grid: Grid, thetas: Thetas) -> Table:
+        """The table of `grid` at any thetas."""
+        return Table(self.scorer, thetas, grid.probabilities(self.model.at(thetas).expanded), self.offset(thetas))
+
+    def search(self, grid: Grid, table: Table, play: Play) -> tuple[Table, Play]:
+        """Extend the table by the peaks of the rule's risk between the grid's thetas."""
+        box, choice = self.box, play.choice
+        assert box is not None
+
+        def curve(points: Array) -> Array:
+            return self._risks(grid, choice, box.thetas(points))
+
+        target, support = play.goal(self.tol), _support(play.prior)
+        atoms = table.thetas.array[support].reshape(len(support), -1)
+        places, heights = peaks(curve, self.axes, play.risks[: len(self.thetas)], play.bayes_risk, target / 20)
+        places = places[: max(1, (heights > play.risks.max() + target / 4).sum())]
+        new = self.table_at(grid, box.thetas(_fan(places, atoms, box)))
+        prior = np.append(play.prior, np.zeros(len(new.thetas)))
+        return table.extended(new), replace(play, risks=np.append(play.risks, new.risks(choice)), prior=prior)
+
+    def _risks(self, grid: Grid, choice: Choice, thetas: Thetas) -> Array:
+        step = max(1, 2**23 // grid.size)
+        parts = [self.table_at(grid, thetas[at : at + step]).risks(choice) for at in range(0, len(thetas), step)]
+        return np.concatenate(parts)
+
+
+def _support(prior: Array) -> Array:
+    return np.flatnonzero(prior > 1e-8 * prior.max())
+
+
+def _fan(places: Array, atoms: Array, box: Box) -> Array:
+    """The peaks, and points around each on the scale of its distance from the prior, where an atom may belong."""
+    widths = np.where(box.upper > box.lower, box.upper - box.lower, 1.0)
+    gaps = atoms - places[:, None]
+    nearest = gaps[np.arange(len(places)), ((gaps / widths) ** 2).sum(axis=2).argmin(axis=1)]
+    shares = (0.0, 0.5, -0.25, 0.125, -0.03, 0.03) if len(places) <= 24 else (0.0, 0.5)
+    fan = np.concatenate([places + share * nearest for share in shares])
+    return np.unique(np.clip(fan, box.lower, box.upper), axis=0)

@@ -1,0 +1,168 @@
+"""Expectations under many continuous distributions at once, of a function that may jump anywhere.
+
+A rule can be costly, and is the same at every theta. So panels end on round binary numbers, which makes the panels of
+neighbouring distributions coincide, and the rule is evaluated once on each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial import chebyshev
+
+from decisolve.arrays import Array
+from decisolve.posteriors.distribution import Distribution
+
+# From the distributions `rows` (panels,) and nodes (panels, nodes) to the values there, and to the panels that are
+# known to hold a jump, if any are.
+Integrand = Callable[[Array, Array], tuple[Array, Array | None]]
+
+_ORDER = 18
+# The nodes reach the ends of a panel, so that no jump hides there, but stay off round numbers such as a pole at 0.
+_NODES = -np.cos(np.linspace(0, np.pi, _ORDER)) * (1 - 1e-13)
+_COEFFICIENTS = np.linalg.inv(chebyshev.chebvander(_NODES, _ORDER - 1))
+_WEIGHTS = np.array([0.0 if k % 2 else 2 / (1 - k * k) for k in range(_ORDER)]) @ _COEFFICIENTS
+_TAIL = np.ascontiguousarray(_COEFFICIENTS[-3:].T)
+_LEVELS = np.array([[1e-16, 1e-9, 1e-4, 0.03]])
+_EPS = np.finfo(float).eps
+_CHUNK = 2**13
+_MAX_PANELS = 40_000
+_MAX_EXTENSIONS = 80
+
+
+@np.errstate(all="ignore")
+def integrate(law: Distribution, function: Integrand, tol: float) -> tuple[Array, Array]:
+    """The mean of `function` under each distribution of `law`, and its estimated error; +inf if it diverges."""
+    cuts = _cuts(law)
+    count, width = len(cuts), cuts.shape[1] - 1
+    rows = np.repeat(np.arange(count), width)
+    first = _Panels.of(law, function, rows, cuts[:, :-1].ravel(), cuts[:, 1:].ravel())
+    # Measuring from a typical value makes the accuracy blind to a constant added to the loss.
+    typical = np.median(first.values.reshape(count, width, -1)[:, width // 2 - 1 : width // 2 + 1, ::3], axis=(1, 2))
+    sums = _Sums(np.where(np.isfinite(typical), typical, 0.0), tol)
+    sums.measure(first)
+    stack = [first]
+    for side in (0, -1):
+        stack += _tail(law, function, sums, first.take(np.arange(count) * width + side % width), cuts, side)
+    pending = [halves for panels in stack for halves in sums.absorb(panels)]
+    while pending:
+        batch = [pending.pop()]
+        while pending and sum(len(part[0]) for part in batch) < _CHUNK:
+            batch.append(pending.pop())
+        pending += sums.absorb(_Panels.of(law, function, *map(np.concatenate, zip(*batch))))
+    return sums.centre + sums.total / sums.mass, sums.error
+
+
+@dataclass(frozen=True)
+class _Panels:
+    rows: Array
+    lower: Array
+    upper: Array
+    values: Array
+    density: Array
+    jumps: Array
+
+    @staticmethod
+    def of(law: Distribution, function: Integrand, rows: Array, lower: Array, upper: Array) -> _Panels:
+        nodes = ((lower + upper) / 2)[:, None] + ((upper - lower) / 2)[:, None] * _NODES
+        nodes = np.clip(nodes, lower[:, None], upper[:, None])
+        logs = law.rows(rows).log_density(nodes)
+        values, jumps = function(rows, nodes)
+        density = np.exp(logs)
+        if not np.isfinite(values.sum() + density.sum()):
+            possible = np.isfinite(logs) & (lower < upper)[:, None]
+            values, density = np.where(possible, values, 0.0), np.where(possible, np.maximum(density, 1e-320), 0.0)
+        return _Panels(rows, lower, upper, values, density, np.zeros(len(rows), bool) if jumps is None else jumps)
+
+    def take(self, index: Array) -> _Panels:
+        return _Panels(*(field[index] for field in vars(self).values()))
+
+
+class _Sums:
+    """The running integrals of each distribution, and the test of whether a panel is resolved."""
+
+    def __init__(self, centre: Array, tol: float) -> None:
+        self.centre, self.tol = centre, tol
+        self.total, self.mass, self.error, self.scale, self.spent = np.zeros((5, len(centre)))
+
+    def terms(self, panels: _Panels) -> Array:
+        return (panels.values - self.centre[panels.rows, None]) * panels.density
+
+    def measure(self, panels: _Panels) -> None:
+        self.scale += self._by_row(panels, np.abs(self.terms(panels)) @ _WEIGHTS * (panels.upper - panels.lower) / 2)
+
+    def absorb(self, panels: _Panels) -> list[tuple[Array, Array, Array]]:
+        """Add the resolved panels to the sums, and return the halves of the others."""
+        rows, half, terms = panels.rows, (panels.upper - panels.lower) / 2, self.terms(panels)
+        total, mass = terms @ _WEIGHTS * half, panels.density @ _WEIGHTS * half
+        scale = self.scale[rows]
+        scale = np.where(scale > 0, scale, np.abs(total))
+        error = (np.abs(terms @ _TAIL).max(axis=1) + scale * np.abs(panels.density @ _TAIL).max(axis=1)) * half
+        # Nothing is gained below the rounding of the nodes and of the values.
+        place = np.abs(panels.lower) + half
+        noise = place * (np.abs(terms).max(axis=1) + scale * panels.density.max(axis=1))
+        noise = 2 * _EPS * (noise + 4 * np.abs(self.centre[rows]) * mass)
+        split = (error > self.tol * scale + noise) | (panels.jumps & (mass > 1e-9) & (half > 4 * _EPS * place))
+        self.spent += self._by_row(panels, np.ones(len(rows)))
+        split &= np.isfinite(total + self.total[rows]) & (self.spent[rows] < _MAX_PANELS)
+        for name, part in (("total", total), ("mass", mass), ("error", np.where(np.isfinite(error), error, 0.0))):
+            getattr(self, name)[:] += self._by_row(panels, np.where(split, 0.0, part))
+        self.scale = np.where(self.scale > 0, self.scale, self._by_row(panels, np.abs(total)))
+        rows, lower, upper = rows[split], panels.lower[split], panels.upper[split]
+        # The roundest number near the middle, so that different panels soon have the same halves.
+        unit = np.exp2(np.floor(np.log2(upper - lower) - 0.6))
+        middle = np.round((lower + upper) / (4 * unit)) * 2 * unit
+        middle = np.where(
+            np.abs(2 * middle - lower - upper) < 0.7 * (upper - lower),
+            middle,
+            np.round((lower + upper) / (2 * unit)) * unit,
+        )
+        halves = np.repeat(rows, 2), np.column_stack([lower, middle]).ravel(), np.column_stack([middle, upper]).ravel()
+        return [(halves[0][at], halves[1][at], halves[2][at]) for at in _chunks(2 * len(rows))]
+
+    def _by_row(self, panels: _Panels, values: Array) -> Array:
+        return np.bincount(panels.rows, values, len(self.centre))
+
+
+def _chunks(count: int) -> list[slice]:
+    return [slice(start, start + _CHUNK) for start in range(0, count, _CHUNK)]
+
+
+def _cuts(law: Distribution) -> Array:
+    """Panel ends (distributions, 9): quantiles, rounded to as few binary digits as their spacing allows."""
+    lower, upper = law.lower[:, None], law.upper[:, None]
+    cuts = np.hstack([law.quantile(np.append(_LEVELS, [[0.5]], axis=1)), law.upper_quantile(_LEVELS[:, ::-1])])
+    for outer, inner in ((1, 2), (0, 1), (-2, -3), (-1, -2)):
+        # Some families cannot invert so far into a tail.
+        cuts[:, outer] = np.where(np.isfinite(cuts[:, outer]), cuts[:, outer], 2 * cuts[:, inner] - cuts[:, 4])
+    cuts = np.sort(np.clip(cuts, np.nextafter(lower, np.inf), np.nextafter(upper, -np.inf)), axis=1)
+    gaps = np.diff(np.hstack([lower, cuts, upper]), axis=1)
+    unit = np.exp2(np.floor(np.log2(np.minimum(gaps[:, :-1], gaps[:, 1:]) / 1.2)))
+    rounded = np.round(cuts / unit) * unit
+    return np.where(np.isfinite(rounded), rounded, cuts)
+
+
+def _tail(law: Distribution, function: Integrand, sums: _Sums, last: _Panels, cuts: Array, side: int) -> list[_Panels]:
+    """Panels beyond `last`, for as long as a growing integrand makes up for the falling density."""
+    found: list[_Panels] = []
+    for extension in range(_MAX_EXTENSIONS + 1):
+        rows, end = last.rows, last.upper if side else last.lower
+        bound, median = (law.upper if side else law.lower)[rows], cuts[rows, 4]
+        beyond = np.abs(sums.terms(last)[:, side]) * np.minimum(np.abs(end - median), np.abs(bound - end))
+        growth = 2.0 if extension < 8 else 8.0
+        further = median + growth * (end - median)
+        further = np.where(np.abs(further - median) < np.abs(bound - median), further, bound + (end - bound) / 16)
+        matters = beyond > 0.1 * sums.tol * sums.scale[rows]
+        stuck = matters & ((further == bound) | (further == end) | (extension == _MAX_EXTENSIONS))
+        sums.error[rows[stuck]] += beyond[stuck]
+        diverges = stuck & (beyond > 2e-3 * sums.scale[rows])
+        sums.total[rows[diverges]] += np.copysign(np.inf, sums.terms(last)[diverges, side])
+        go = matters & ~stuck
+        if not go.any():
+            break
+        last = _Panels.of(law, function, rows[go], np.minimum(end, further)[go], np.maximum(end, further)[go])
+        sums.measure(last)
+        found.append(last)
+    return found

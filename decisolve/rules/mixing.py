@@ -1,0 +1,216 @@
+"""Minimax for any loss: a linear program over mixes of candidate actions, grown by Bayes actions and by thetas."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.errors import DecisionError, Unbounded
+from decisolve.rules.choices import Choice
+from decisolve.rules.interior import solve_mixed_game
+from decisolve.rules.scoring import average, weighted
+from decisolve.rules.table import Play, Table, goal
+from decisolve.spaces import Finite, Integers
+
+MAX_ROUNDS = 60
+MAX_PAYOFFS = 2**26
+# How many of the actions that are ideal for some theta are offered at each data point, and how many old ones stay.
+_IDEALS, _KEPT = 12, 10
+
+
+class Budget:
+    """The arithmetic that the linear programs of one search may take, counted so that results are repeatable."""
+
+    def __init__(self) -> None:
+        self.left = 1e10
+
+    @property
+    def spent(self) -> bool:
+        """Whether the search must stop and report its open gap."""
+        return self.left <= 0
+
+
+def mixed_play(
+    table: Table, working: Array, tol: float, budget: Budget, floor: Array | None = None, start: Choice | None = None
+) -> Play:
+    """Solve `table`, starting from the thetas `working` and the actions of `start`.
+
+    With `floor`, the prior gives each theta at least that weight. The rule is then Bayes for a prior that is
+    positive everywhere, so no other rule dominates it.
+    """
+    floor = np.zeros(len(table.thetas)) if floor is None else floor
+    prior = floor.copy()
+    prior[working] += (1 - floor.sum()) / len(working)
+    reply, value, _, spread = _reply(table, prior)
+    pool = reply[:, None] if start is None else np.concatenate([reply[:, None], start.actions], axis=1)
+    ideals = _ideals(table)
+    best, best_gap, stalled = None, np.inf, 0
+    for _ in range(MAX_ROUNDS):
+        pool = _candidates(table, pool, None if ideals is None else ideals[working])
+        restricted = _Restricted(table, working, pool, floor, value, spread or 1.0)
+        mixes, prior = restricted.solve(goal(tol * 1e-3, spread, value))
+        budget.left -= restricted.allowed.sum() * len(working) * (len(working) + 200) + len(working) ** 3
+        reply, value, lower_bound, spread = _reply(table, prior)
+        target = goal(tol, spread, value)
+        choice = restricted.simplest(mixes, prior, reply, target / 4)
+        risks = table.risks(choice)
+        play = Play(choice, risks, prior, value, lower_bound, spread, "linear program over mixed rules")
+        gap = _objective(risks, floor) - value
+        stalled = 0 if gap < 0.95 * best_gap else stalled + 1
+        if best is None or gap < best_gap:
+            best, best_gap = play, gap
+        added = table.violators(risks, risks[working].max() + target / 4, working)
+        if gap <= target or budget.spent or (not len(added) and (stalled > 3 or table.scorer.options is not None)):
+            break
+        working = np.append(working, added)
+        if table.scorer.options is None:
+            pool = restricted.next_pool(mixes, prior, reply)
+    assert best is not None
+    return best
+
+
+def _objective(risks: Array, floor: Array) -> float:
+    return float((1 - floor.sum()) * risks.max() + weighted(floor, risks).sum())
+
+
+def _reply(table: Table, prior: Array) -> tuple[Array, float, float, float]:
+    """The Bayes actions for `prior`, the Bayes risk as found and as proven, and the spread of the loss."""
+    support = np.flatnonzero(prior)
+    part = table if len(support) == len(prior) else table.columns(support)
+    actions, value, lower_bound = part.reply(prior[support])
+    if value == np.inf:
+        raise Unbounded("Every rule has infinite risk at some theta. Allow an action whose loss is finite at them all.")
+    heavy = np.sort(np.argsort(-prior)[: min(len(support), 256)])
+    return actions, value, lower_bound, table.columns(heavy).spread(actions, prior[heavy] / prior[heavy].sum())
+
+
+def _ideals(table: Table) -> Array | None:
+    """The best action for each theta, which is where a scalar loss usually has its kink."""
+    if table.scorer.options is not None or table.scorer.space.shape or not table.scorer.loss.traced:
+        return None
+    try:
+        return table.scorer.ideal(table.thetas).action
+    except Unbounded:
+        return None
+
+
+def _candidates(table: Table, pool: Array, ideals: Array | None) -> Array:
+    """The actions (points, k, *shape) on offer: every option, or the pool and the ideals nearest to its first."""
+    options = table.scorer.options
+    if options is not None:
+        return np.broadcast_to(options, (len(pool), len(options)))
+    if ideals is None:
+        return pool
+    ideals = np.unique(ideals)
+    count = min(len(ideals), max(_IDEALS, 2**17 // (len(pool) * len(ideals))))
+    first = np.clip(np.searchsorted(ideals, pool[:, 0]) - count // 2, 0, len(ideals) - count)
+    return np.concatenate([pool, ideals[first[:, None] + np.arange(count)]], axis=1)
+
+
+class _Restricted:
+    """The game on the working thetas and the candidate actions, with risks measured from `value` in `unit`s."""
+
+    def __init__(self, table: Table, working: Array, pool: Array, floor: Array, value: float, unit: float) -> None:
+        self.table, self.working, self.pool, self.floor, self.value, self.unit = (
+            table,
+            working,
+            pool,
+            floor,
+            value,
+            unit,
+        )
+        if pool.shape[0] * pool.shape[1] * len(working) > MAX_PAYOFFS:
+            raise DecisionError(
+                f"The linear program for {pool.shape[0]:,} data points, {pool.shape[1]:,} actions and "
+                f"{len(working):,} thetas is too large for memory. Use fewer options, or summarise the data."
+            )
+        self.part = table.columns(working)
+        self.payoffs, self.costs = self._price(pool)
+        self.allowed = np.isfinite(self.payoffs).all(axis=2) & np.isfinite(self.costs)
+        if table.scorer.options is None:
+            flat = pool.reshape(*pool.shape[:2], -1)
+            self.allowed &= ~np.tril((flat[:, :, None] == flat[:, None]).all(axis=3), -1).any(axis=2)
+        stuck = ~self.allowed.any(axis=1)
+        if stuck.any():
+            # The last Bayes action is infinite at a theta that has just joined: take one that is finite at them all.
+            even = floor + np.bincount(working, minlength=len(floor)) / len(working)
+            self.pool = pool.copy()
+            self.pool[stuck, 0] = _reply(table, even / even.sum())[0][stuck]
+            self.payoffs, self.costs = self._price(self.pool)
+            self.allowed[stuck, 0] = True
+
+    def solve(self, gap: float) -> tuple[Array, Array]:
+        """The mixes (points, k), and the least favourable prior on all of the table's thetas."""
+        share = 1 - self.floor.sum()
+        mixes, weights = solve_mixed_game(self.payoffs, self.costs / share, self.allowed, gap / self.unit)
+        prior = self.floor.copy()
+        prior[self.working] += share * weights
+        return mixes, prior
+
+    def simplest(self, mixes: Array, prior: Array, reply: Array, slack: float) -> Choice:
+        """The least randomised form of `mixes` that is as good, within `slack`.
+
+        An interior solution leaves a trace of every action, and is arbitrary at data too unlikely to matter.
+        """
+        regrets = self._regrets(prior)
+        forms = []
+        for limit in (0.0, 1e-9, 1e-6, 1e-3, np.inf):
+            kept = np.where((regrets <= limit) & (mixes > (1e-6 if limit < 1e-6 else 1e-12)), mixes, 0.0)
+            empty = np.flatnonzero(~kept.any(axis=1))
+            kept[empty, regrets[empty].argmin(axis=1)] = 1.0
+            forms.append(Choice(self.pool, kept).compact())
+        if self._averages():
+            forms = [Choice.pure(form.mean()) for form in (forms[1], forms[-1])] + forms
+        forms.insert(0, Choice.pure(reply))
+        scores = [self._score(form) for form in forms]
+        return next(form for form, score in zip(forms, scores) if score <= min(scores) + slack)
+
+    def next_pool(self, mixes: Array, prior: Array, reply: Array) -> Array:
+        """The actions worth offering again, with the mean of each mix and the Bayes actions `reply`."""
+        used = (mixes > 1e-7).sum(axis=1).max()
+        order = np.lexsort((self._regrets(prior), np.where(mixes > 1e-7, -mixes, 0.0)), axis=1)
+        kept = self.pool[np.arange(len(order))[:, None], order[:, : min(max(_KEPT, used + 2), 4 * _KEPT)]]
+        fresh = [reply]
+        if self._averages():
+            mean = Choice(self.pool, mixes).mean()
+            fresh = [mean, reply, (mean + reply) / 2, mean + (reply - mean) / 8]
+        return np.concatenate([np.stack(fresh, axis=1), kept], axis=1)
+
+    def _averages(self) -> bool:
+        """Whether the average of two actions is an action."""
+        return not isinstance(self.table.scorer.space, Finite | Integers)
+
+    def _score(self, choice: Choice) -> float:
+        """What the game minimises."""
+        if not self.floor.any():
+            return float(self.part.risks(choice).max())
+        risks = self.table.risks(choice)
+        return float((1 - self.floor.sum()) * risks[self.working].max() + weighted(self.floor, risks).sum())
+
+    def _regrets(self, prior: Array) -> Array:
+        """How far each candidate's posterior risk is above the least."""
+        weights = (prior - self.floor)[self.working]
+        with np.errstate(invalid="ignore"):
+            prices = np.where(self.allowed, self.payoffs @ weights + self.costs, np.inf)
+        marginal = self.table.probabilities @ prior if self.floor.any() else self.part.probabilities @ weights
+        return (prices - prices.min(axis=1, keepdims=True)) / (marginal + 1e-300)[:, None]
+
+    def _price(self, pool: Array) -> tuple[Array, Array]:
+        """Each candidate's share of the risk at each working theta, and of the risk averaged over the floor."""
+        part, scorer = self.part, self.table.scorer
+
+        def losses(table: Table, actions: Array) -> Array:
+            shared = actions[:1] if scorer.options is not None else actions
+            values = scorer.table(shared.reshape(-1, *pool.shape[2:]), table.thetas).reshape(*shared.shape[:2], -1)
+            return (np.where(np.isnan(values), np.inf, values) - (table.offsets + self.value)) / self.unit
+
+        payoffs = weighted(part.probabilities[:, None], losses(part, pool))
+        costs = np.zeros(pool.shape[:2])
+        if self.floor.any():
+            floored = self.table if self.floor.all() else self.table.columns(np.flatnonzero(self.floor))
+            if scorer.options is not None:
+                return payoffs, average(floored.probabilities, losses(floored, pool)[0] * self.floor[self.floor > 0])
+            for column in range(pool.shape[1]):
+                terms = weighted(floored.probabilities, losses(floored, pool[:, column : column + 1])[:, 0])
+                costs[:, column] = terms @ self.floor[self.floor > 0]
+        return payoffs, costs

@@ -1,0 +1,140 @@
+"""The rules that the solvers produce: Bayes rules, solved wherever they are asked, and tables of choices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.blocks import map_blocks
+from decisolve.decisions.integrated import solve_integrated
+from decisolve.decisions.true_risk import TrueRisk, defined
+from decisolve.rules.choices import Choice, Policy
+from decisolve.rules.grids import Grid
+from decisolve.rules.priors import Atoms, Continuous, Impossible, Prior
+from decisolve.rules.sampling import Laws, Model
+from decisolve.rules.scoring import Scorer, best_option
+from decisolve.rules.summaries import Summarised
+from decisolve.solvers.solution import Solution
+from decisolve.spaces import Region
+
+# What one integrated posterior costs, counted in atoms.
+_INTEGRAL_COST = 2**12
+_INTEGRAL_TOL = 1e-9
+
+
+@dataclass(frozen=True)
+class BayesOnAtoms:
+    """The Bayes rule for `prior`. At data that it rules out, the rule is that for `reserve`, if there is one."""
+
+    scorer: Scorer
+    model: Model
+    prior: Atoms
+    reserve: BayesOnAtoms | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "laws"}
+
+    @cached_property
+    def laws(self) -> Laws:
+        """The laws of the data at the prior's thetas."""
+        return self.model.at(self.prior.thetas)
+
+    @property
+    def cost(self) -> int:
+        """The work for one data point."""
+        return len(self.prior.thetas)
+
+    def __call__(self, points: Array) -> Choice:
+        def part(rows: slice) -> Choice:
+            posteriors, possible = self.prior.posteriors(self.laws, points[rows])
+            choice = Choice.pure(self.scorer.best(self.prior.thetas, posteriors).action)
+            if possible.all():
+                return choice
+            if self.reserve is None:
+                raise Impossible(points[rows][~possible][0])
+            return choice.replaced(~possible, self.reserve(points[rows][~possible]))
+
+        return Choice.join(map_blocks(part, len(points), self.cost * self.laws.n, parallel=False))
+
+
+@dataclass(frozen=True)
+class BayesOnDensity:
+    """The Bayes rule for a prior with a density: one integrated posterior for each data point."""
+
+    scorer: Scorer
+    model: Model
+    prior: Continuous
+    reach: Array
+    cost = _INTEGRAL_COST
+
+    def __call__(self, points: Array) -> Choice:
+        def part(rows: slice) -> Solution:
+            posteriors = self.prior.posteriors(self.model, self.reach, points[rows])
+            if self.scorer.options is not None:
+                # Only the risks are needed, and they cost far less than each option's chance of being best.
+                risk = TrueRisk.read(self.scorer.function, self.scorer.space, posteriors, {})
+                risks = [risk.integral(option).value for option in self.scorer.options[:, None]]
+                return best_option(defined(np.column_stack(risks)), tie=1e-13)
+            region = Region.of(self.scorer.space, posteriors.size)
+            return solve_integrated(self.scorer.function, posteriors, {}, region, _INTEGRAL_TOL)[0]
+
+        return Choice.pure(Solution.join(map_blocks(part, len(points), self.cost // 4, parallel=False)).action)
+
+
+def bayes_policy(scorer: Scorer, model: Model, prior: Prior) -> BayesOnAtoms | BayesOnDensity:
+    """The Bayes rule for `prior`, on the data of `model`."""
+    if isinstance(prior, Atoms):
+        return BayesOnAtoms(scorer, model, prior)
+    return BayesOnDensity(scorer, model, prior, prior.reach(model))
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """The `choice` at each point of `grid` that is `known`; elsewhere, what `fallback` does."""
+
+    grid: Grid
+    choice: Choice
+    known: Array
+    fallback: Policy
+
+    @cached_property
+    def options(self) -> Array:
+        """The distinct actions of the table."""
+        return np.unique(self.choice.actions[self.known][self.choice.weights[self.known] > 0], axis=0)
+
+    @cached_property
+    def randomized(self) -> bool:
+        """Whether some choice is a mix."""
+        return bool(self.choice.mixed[self.known].any())
+
+    def __call__(self, points: Array) -> Choice:
+        rows = self.grid.locate(points)
+        missing = (rows < 0) | ~self.known[rows]
+        choice = self.choice.rows(rows)
+        return choice.replaced(missing, self.fallback(points[missing])) if missing.any() else choice
+
+
+def cost_of(policy: Policy) -> int:
+    """The work that `policy` does for one data point, counted in atoms of a prior."""
+    return getattr(policy.inner if isinstance(policy, Summarised) else policy, "cost", 1)
+
+
+class Remembering:
+    """A costly policy that is solved once at each point, for as long as one call lasts."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.cost = policy, cost_of(policy)
+        self._rows: dict[bytes, int] = {}
+        self._choices: list[Choice] = []
+
+    def __call__(self, points: Array) -> Choice:
+        keys = [point.tobytes() for point in points]
+        new = {key: row for row, key in enumerate(keys) if key not in self._rows}
+        if new:
+            self._choices = [Choice.join([*self._choices, self.policy(points[list(new.values())])])]
+            self._rows.update(zip(new, range(len(self._rows), len(self._rows) + len(new))))
+        return self._choices[0].rows([self._rows[key] for key in keys])

@@ -1,0 +1,179 @@
+"""A prior over theta, and its update by data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.errors import DecisionError
+from decisolve.posteriors.density import read_densities
+from decisolve.posteriors.distribution import Distribution
+from decisolve.posteriors.reading import as_posterior
+from decisolve.posteriors.tabulated import Tabulated
+from decisolve.rules.factors import Coordinate
+from decisolve.rules.grids import MAX_POINTS
+from decisolve.rules.sampling import Laws, Model
+from decisolve.rules.thetas import Thetas, read_atoms
+
+# A discrete prior is followed this far down its log probability, so that surprising data still find it.
+_PRIOR_DEPTH = 700.0
+_TAILS = np.array([[1e-300, 1e-100, 1e-30, 1e-16, 1e-9, 1e-5, 1e-3]])
+
+
+class Impossible(DecisionError):
+    """Data that cannot occur."""
+
+    def __init__(self, point: Any) -> None:
+        numbers = np.array2string(np.squeeze(point), threshold=12, formatter={"float_kind": "{:g}".format})
+        super().__init__(
+            f"The data {numbers} are impossible: their probability is 0 at every theta considered. Check that y lies "
+            "in the range that sampling gives it, and that the prior allows a theta that could produce it."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DecisionError, self.args
+
+
+@dataclass(frozen=True)
+class Atoms:
+    """A prior on finitely many thetas, with positive weights that sum to 1."""
+
+    thetas: Thetas
+    weights: Array
+
+    @staticmethod
+    def of(thetas: Thetas, weights: Array) -> Atoms:
+        """The thetas whose weight is positive."""
+        rows = np.flatnonzero(weights > 0)
+        return Atoms(thetas[rows], weights[rows] / weights[rows].sum())
+
+    def posteriors(self, laws: Laws, points: Array) -> tuple[Array, Array]:
+        """The posterior weights (points, thetas), given the `laws` at these thetas; and which points are possible."""
+        logs = np.array(laws.log_density(points[None]).T, order="C")
+        logs += np.log(self.weights)
+        np.minimum(logs, 1e300, out=logs)
+        top = logs.max(axis=1, keepdims=True)
+        possible = top[:, 0] > -np.inf
+        logs[~possible], top[~possible] = 0.0, 0.0
+        with np.errstate(under="ignore"):
+            weights = np.exp(np.subtract(logs, top, out=logs), out=logs)
+            weights /= weights.sum(axis=1, keepdims=True)
+        return weights, possible
+
+
+class Continuous:
+    """A prior with a density. `thetas` span it, from the middle to far into its tails."""
+
+    def __init__(self, law: Distribution) -> None:
+        self.law = law
+        middle = law.quantile(np.linspace(0, 1, 66)[None, 1:-1])[0]
+        self.thetas = Thetas(middle[np.argsort(np.abs(np.arange(64) - 31.5), kind="stable")])
+
+    def reach(self, model: Model) -> Array:
+        """Rising thetas that cover the prior as far out as `model` can be evaluated without overflow."""
+        law, inner = self.law, self.thetas.array[:2]
+        ends = (
+            max(np.nextafter(law.lower[0], np.inf), law.lower[0] + 1e-290, -1e60),
+            min(np.nextafter(law.upper[0], -np.inf), law.upper[0] - 1e-290, 1e60),
+        )
+        points = [self.thetas.array, law.landmarks()[0]]
+        for end, tail in zip(ends, (law.quantile(_TAILS)[0], law.upper_quantile(_TAILS)[0])):
+            steps = np.clip(np.append(end, tail[np.isfinite(tail)]), *ends)
+            # A failure among the last few, where the prior has real mass, is the user's to hear of.
+            while len(steps) > 3:
+                try:
+                    model.at(Thetas(np.append(steps, inner)))
+                    break
+                except (DecisionError, ArithmeticError):
+                    steps = steps[1:]
+            points.append(steps)
+        return np.unique(np.clip(np.concatenate(points), *ends))
+
+    def posteriors(self, model: Model, reach: Array, points: Array) -> Tabulated:
+        """The posterior density at each of the flat data points."""
+        log_density = _LogPosterior(self.law, model, reach[0], reach[-1], points)
+        # A likelihood with a bounded support, or a narrow mode, often sits at the data themselves.
+        hints = np.column_stack([points[:, :32], points.mean(axis=1), (points.min(axis=1) + points.max(axis=1)) / 2])
+        grid = np.clip(np.hstack([np.repeat(reach[None], len(points), axis=0), hints]), reach[0], reach[-1])
+        possible = (log_density(np.arange(len(points)), grid) > -np.inf).any(axis=1)
+        if not possible.all():
+            raise Impossible(points[~possible][0])
+        return read_densities(
+            log_density, *(np.repeat(end, len(points)) for end in (self.law.lower, self.law.upper)), grid
+        )
+
+
+@dataclass(frozen=True)
+class _LogPosterior:
+    prior: Distribution
+    model: Model
+    lower: float
+    upper: float
+    points: Array
+
+    def __call__(self, rows: Array, x: Array) -> Array:
+        x = np.broadcast_to(x, (len(rows), x.shape[1]))
+        logs = self.prior.log_density(x.reshape(1, -1))[0]
+        if not x.size:
+            return np.zeros(x.shape)
+        owners, thetas = np.repeat(rows, x.shape[1]), np.clip(np.nan_to_num(x.ravel()), self.lower, self.upper)
+        step = max(16, 2**20 // self.points.shape[1])
+        with np.errstate(invalid="ignore"):
+            for start in range(0, len(thetas), step):
+                at = slice(start, start + step)
+                logs[at] += self.model.at(Thetas(thetas[at])).log_density(self.points[owners[at], None])[:, 0]
+        return np.where(np.isnan(logs), -np.inf, logs).reshape(x.shape)
+
+
+class Posterior(Tabulated):
+    """The posterior density of a scalar theta. Every call that takes a posterior or a prior accepts it."""
+
+    def __init__(self, found: Tabulated) -> None:
+        super().__init__(found._function, found.landmarks(), found.lower, found.upper, ())
+
+    def __repr__(self) -> str:
+        low, median, high = self.rows(slice(1)).quantile(np.array([[0.025, 0.5, 0.975]]))[0]
+        return f"Posterior(median {median:.6g}, 95% between {low:.6g} and {high:.6g})"
+
+
+Prior = Atoms | Continuous
+
+
+def read_prior(prior: Any) -> Prior:
+    """Read the `prior` argument of a public call."""
+    given = as_posterior(prior)
+    if not isinstance(given, Distribution):
+        return Atoms.of(*read_atoms(given))
+    if given.size != 1:
+        raise DecisionError(
+            f"Rules take one prior, but this distribution has array parameters of shape {given.batch.shape}. "
+            "For a vector theta pass a multivariate distribution, or draws."
+        )
+    if not given.discrete:
+        return Continuous(given)
+    factor = Coordinate(given)
+    depth = next((depth for depth in (_PRIOR_DEPTH, 80.0, 35.0) if factor.count_values(depth)[1] <= MAX_POINTS), None)
+    if depth is None:
+        raise DecisionError(f"The prior spreads over more than {MAX_POINTS:,} values. Pass draws from it instead.")
+    values = factor.values(depth)
+    whole = not (values % 1).any()
+    return Atoms.of(Thetas(values[:, 0].astype(int if whole else float)), np.exp(factor.log_likelihood(values)[:, 0]))
+
+
+def check_possible(laws: Laws, points: Array) -> None:
+    """Refuse data of which some number lies outside its support under all of `laws`."""
+    for factor, part in zip(laws.factors, laws.split(points)):
+        if not isinstance(factor, Coordinate):
+            continue
+        numbers = part[:, :, 0]
+        bad = (numbers < factor.law.lower.min()) | (numbers > factor.law.upper.max())
+        if factor.discrete and factor.law.on_integers() is factor.law:
+            bad |= numbers % 1 != 0
+        elif factor.discrete:
+            distinct = np.unique(numbers)
+            bad |= np.isin(numbers, distinct[factor.law.log_density(distinct[None]).max(axis=0) == -np.inf])
+        if bad.any():
+            raise Impossible(points[bad.any(axis=1)][0])

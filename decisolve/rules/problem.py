@@ -1,0 +1,237 @@
+"""A decision problem before the data: the public calls on rules."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.errors import DecisionError
+from decisolve.posteriors.draws import Draws
+from decisolve.rules import averages
+from decisolve.rules.admissibility import Inquiry
+from decisolve.rules.choices import Policy
+from decisolve.rules.functions import FunctionPolicy, space_of_rule
+from decisolve.rules.game import Game
+from decisolve.rules.grids import MAX_POINTS
+from decisolve.rules.minimax import least_favourable, solve_game
+from decisolve.rules.priors import Atoms, Impossible, Posterior, check_possible, read_prior
+from decisolve.rules.results import Admissibility, Minimax, WorstCase
+from decisolve.rules.risk import RiskCurve
+from decisolve.rules.rule import Rule
+from decisolve.rules.sampling import Sampling
+from decisolve.rules.scoring import REALS, Scorer, as_single_space, check_tol
+from decisolve.rules.search import grid_axes, worst_case
+from decisolve.rules.summaries import summaries
+from decisolve.rules.thetas import Box, Thetas, is_one_theta, product, read_thetas
+from decisolve.threads import one_blas_thread
+
+
+class Problem:
+    """A loss and a sampling model, for judging and finding decision rules before the data are seen.
+
+    A rule is any function of the data y, and may return a `Mix`. `thetas` is a bounded `Reals`, which is searched, or
+    an array along axis 0, which means exactly those points. A prior is anything that is accepted as a posterior.
+
+    Args:
+        loss: `loss(action, theta)`, a number.
+        sampling: `sampling(theta)` returns the distribution of y: a SciPy or NumPyro distribution, or a tuple of
+            independent ones, and y is then a tuple.
+        actions: The space of actions, or a list of options; any real number by default.
+        n: If given, y is an array of this many independent observations (for tuple data, a tuple of such arrays).
+
+    Examples:
+        >>> from scipy import stats
+        >>> from decisolve import Reals
+        >>> coin = Problem(lambda a, p: (a - p) ** 2, lambda p: stats.binom(9, p))
+        >>> round(coin.minimax(Reals(lower=0, upper=1)).risk, 6)
+        0.015625
+    """
+
+    def __init__(
+        self, loss: Callable[..., Any], sampling: Callable[[Any], Any], actions: Any = REALS, *, n: int | None = None
+    ) -> None:
+        is_distribution = hasattr(sampling, "log_prob") and not isinstance(sampling, type)
+        if not callable(loss) or not callable(sampling) or is_distribution:
+            raise DecisionError(
+                "Problem takes two functions: loss(action, theta), and sampling(theta), which returns the "
+                "distribution of the data, such as lambda theta: scipy.stats.norm(theta, 1)."
+            )
+        if n is not None and (not isinstance(n, numbers.Real) or isinstance(n, bool) or not n >= 1 or n % 1):
+            raise DecisionError(f"n is the number of observations, a whole number of at least 1, but got {n!r}.")
+        self.loss, self.sampling, self.n = loss, sampling, None if n is None else int(n)
+        self.actions = as_single_space(actions)
+
+    def __repr__(self) -> str:
+        names = [getattr(function, "__name__", "...") for function in (self.loss, self.sampling)]
+        return f"Problem({', '.join(names)}, {self.actions!r}{'' if self.n is None else f', n={self.n}'})"
+
+    def posterior(self, prior: Any, y: Any) -> Any:
+        """The posterior of theta given one y: a density for a continuous prior, and otherwise weighted `Draws`."""
+        belief = read_prior(prior)
+        sampling = Sampling(self.sampling, self.n, belief.thetas)
+        points, shape = sampling.layout.flatten(y)
+        if shape:
+            raise DecisionError(
+                f"posterior takes one y, but got an array of {len(points)}. For several independent observations, "
+                f"give Problem n={len(points)}."
+            )
+        if isinstance(belief, Atoms):
+            weights, possible = belief.posteriors(sampling.at(belief.thetas), points)
+            if not possible[0]:
+                raise Impossible(points[0])
+            return Draws(belief.thetas.values, weights=weights[0])
+        reach = belief.reach(sampling)
+        check_possible(sampling.at(Thetas(reach)), points)
+        summary = next(iter(summaries(sampling, sampling.at(belief.thetas), sufficient=True)), None)
+        if summary is None:
+            return Posterior(belief.posteriors(sampling, reach, points))
+        return Posterior(belief.posteriors(summary, belief.reach(summary), summary.values(points)))
+
+    def risk(self, rule: Any, thetas: Any, *, criterion: str = "risk", return_error: bool = False) -> Any:
+        """The frequentist risk R(theta, rule): the expected loss over the data, at each theta.
+
+        Args:
+            rule: A function of y.
+            thetas: An array of them along axis 0, or one scalar.
+            criterion: "regret" first subtracts the least loss at each theta.
+            return_error: Also return the estimated error of the integration or the sampling.
+
+        Returns:
+            An array, or a float for one scalar theta; with `return_error`, a pair of them.
+        """
+        points = read_thetas(thetas)
+        if isinstance(points, Box):
+            raise DecisionError(
+                "risk takes an array of thetas, such as np.linspace(0, 1, 101). For a range, call worst_case."
+            )
+        curve = self._curve(rule, points)
+        offsets = curve.scorer.offset(criterion)(points)
+        values, errors = curve(points)
+        pair = (float(values[0] - offsets[0]), float(errors[0])) if is_one_theta(thetas) else (values - offsets, errors)
+        return pair if return_error else pair[0]
+
+    def worst_case(self, rule: Any, thetas: Any, *, criterion: str = "risk") -> WorstCase:
+        """The largest risk or regret of a rule over an array or a bounded range of thetas, and where it is."""
+        domain = read_thetas(thetas)
+        examples = _examples(domain)
+        curve = self._curve(rule, examples)
+        offset = curve.scorer.offset(criterion)
+
+        def risks(points: Thetas) -> Array:
+            return curve(points)[0] - offset(points)
+
+        if isinstance(domain, Thetas):
+            values = risks(domain)
+            return WorstCase(float(values.max()), domain.one(int(values.argmax())), searched=False)
+        laws = curve.simplest(curve.model.at(examples))[0]
+        if laws.continuous < 2 and laws.is_small(MAX_POINTS):
+            place, height = worst_case(risks, domain, grid_axes(domain, curve.model))
+        else:
+            error = curve(examples[[len(examples) // 2]])[1][0]
+            place, height = worst_case(risks, domain, domain.axes(coarse=True), error / 4)
+        return WorstCase(height, place.one(0), searched=True)
+
+    def bayes_risk(self, rule: Any, prior: Any, *, return_error: bool = False) -> Any:
+        """The risk of a rule averaged over a prior; with `return_error`, that and its estimated error."""
+        belief = read_prior(prior)
+        curve = self._curve(rule, belief.thetas)
+        pair = averages.bayes_risk(curve.scorer, curve.model, curve.policy, belief)
+        return pair if return_error else pair[0]
+
+    def bayes_rule(self, prior: Any) -> Rule:
+        """The rule that takes the Bayes action of the posterior at each y. Its `.bayes_risk` is the least of any."""
+        belief = read_prior(prior)
+        scorer, sampling = self._read(belief.thetas)
+        thetas = belief.thetas if isinstance(belief, Atoms) else Thetas(belief.reach(sampling))
+        return Rule(scorer, sampling, averages.bayes_rule(scorer, sampling, belief), belief, thetas, "Bayes")
+
+    def evsi(self, prior: Any, *, return_error: bool = False) -> Any:
+        """The expected value of the data: the least risk without them, less the least Bayes risk with them."""
+        belief = read_prior(prior)
+        pair = averages.evsi(*self._read(belief.thetas), belief)
+        return pair if return_error else pair[0]
+
+    def minimax(self, thetas: Any, *, criterion: str = "risk", tol: float = 1e-8) -> Minimax:
+        """The rule whose worst risk or regret is least, with a lower bound and a least favourable prior.
+
+        Args:
+            thetas: A bounded `Reals`, or an array of thetas along axis 0.
+            criterion: "regret" first subtracts the least loss at each theta.
+            tol: The gap to reach, as a share of the loss's spread.
+        """
+        check_tol(tol)
+        domain = read_thetas(thetas)
+        scorer, sampling = self._read(_examples(domain))
+        with one_blas_thread():
+            game = Game(scorer, sampling, domain, scorer.offset(criterion), tol)
+            outcome = solve_game(game)
+            prior = least_favourable(game, outcome.stage)
+        play, table = outcome.play, outcome.stage.table
+        risk = float(play.risks.max())
+        lower_bound = min(float(play.lower_bound), risk)
+        doubt = max(risk - lower_bound, outcome.error) + (
+            scorer.regret_error(table.thetas) if criterion == "regret" else 0
+        )
+        order = np.arange(len(play.risks)) if game.box is None else np.lexsort(table.thetas.coordinates().T[::-1])
+        points = outcome.stage.grid.points[table.probabilities.max(axis=1) > 1e-12]
+        return Minimax(
+            rule=Rule(scorer, sampling, game.on_data(outcome.policy), prior, game.thetas, f"minimax {criterion}"),
+            risk=risk,
+            lower_bound=lower_bound,
+            certified=bool(game.box is None and doubt <= tol * play.spread),
+            prior=_as_draws(prior, sort=game.box is not None),
+            thetas=table.thetas[order].values,
+            risks=play.risks[order],
+            data=sampling.layout.together(
+                points
+                if game.summary is None
+                else game.summary.examples(points[:: 1 + len(points) * game.summary.n // 2**22])
+            ),
+            criterion=criterion,
+            searched=game.box is not None,
+            method=play.method,
+        )
+
+    def admissibility(self, rule: Any, thetas: Any) -> Admissibility:
+        """Whether some other rule is at least as good at each of `thetas` and better at one, with the evidence."""
+        domain = read_thetas(thetas)
+        scorer, sampling = self._read(_examples(domain))
+        policy = self._policy(rule, scorer, sampling)
+        with one_blas_thread():
+            inquiry = Inquiry(scorer, sampling, policy, domain)
+            verdict = inquiry.verdict()
+        points = inquiry.thetas
+        if verdict is None or isinstance(verdict, Atoms):
+            return Admissibility(verdict and True, None, verdict and _as_draws(verdict), points.values)
+        better = Rule(scorer, sampling, inquiry.game.on_data(verdict), None, points, "dominating")
+        return Admissibility(False, better, None, points.values)
+
+    def _read(self, examples: Thetas) -> tuple[Scorer, Sampling]:
+        """The loss and the sampling function, read anew for each call in case what they refer to has changed."""
+        sampling, scorer = Sampling(self.sampling, self.n, examples), Scorer(self.loss, self.actions, examples)
+        scorer.loss  # noqa: B018 - a fault in the loss is reported now, and a rule keeps the loss as it is now
+        return scorer, sampling
+
+    def _curve(self, rule: Any, examples: Thetas) -> RiskCurve:
+        sampling = Sampling(self.sampling, self.n, examples)
+        space = space_of_rule(rule, sampling, examples, self.actions)
+        scorer = Scorer(self.loss, space, examples)
+        return RiskCurve(scorer, sampling, self._policy(rule, scorer, sampling))
+
+    def _policy(self, rule: Any, scorer: Scorer, sampling: Sampling) -> Policy:
+        if isinstance(rule, Rule):
+            return rule._policy_for(sampling.layout, scorer.space)
+        return FunctionPolicy(rule, sampling.layout, scorer.space)
+
+
+def _examples(domain: Thetas | Box) -> Thetas:
+    return domain if isinstance(domain, Thetas) else domain.thetas(product(domain.axes(coarse=True)))
+
+
+def _as_draws(prior: Atoms, *, sort: bool = False) -> Draws:
+    order = np.lexsort(prior.thetas.coordinates().T[::-1]) if sort else np.arange(len(prior.thetas))
+    return Draws(prior.thetas[order].values, weights=prior.weights[order])

@@ -1,0 +1,244 @@
+"""Frequentist risk: the loss of a rule, summed, integrated or sampled over the data at each theta."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy.special import ndtr
+
+from decisolve.arrays import Array
+from decisolve.blocks import map_blocks
+from decisolve.errors import DecisionError
+from decisolve.progress import progress
+from decisolve.rules.choices import Choice, Policy
+from decisolve.rules.factors import Coordinate
+from decisolve.rules.functions import same_choices
+from decisolve.rules.grids import MAX_POINTS, Grid, Values
+from decisolve.rules.integration import integrate
+from decisolve.rules.policies import Remembering, cost_of
+from decisolve.rules.sampling import Laws, Model
+from decisolve.rules.scoring import Scorer, checked
+from decisolve.rules.summaries import Summarised, Summary, summaries
+from decisolve.rules.thetas import Thetas
+
+# Independent scramblings of the quasi-Monte Carlo points, whose disagreement gives the error.
+SCRAMBLINGS = 16
+# The error allowed to a panel, by the number of continuous dimensions.
+_TOLERANCES = {1: 1e-10, 2: 1e-8}
+_DEPTHS = (60.0, 200.0, 700.0)
+_FEW_POINTS = 4096
+_MAX_SOBOL_WIDTH = 21_200
+
+
+class RiskCurve:
+    """The risk of one rule, and its estimated error, at any thetas."""
+
+    def __init__(self, scorer: Scorer, model: Model, policy: Policy) -> None:
+        self.scorer, self.model, self.policy = scorer, model, policy
+        self._remembered: dict[int, Policy] = {}
+
+    def __call__(self, thetas: Thetas) -> tuple[Array, Array]:
+        laws, policy = self.simplest(self.model.at(thetas))
+        if not laws.is_small(MAX_POINTS):
+            values, errors = self._sampled(laws, policy, thetas)
+        elif laws.continuous:
+            values, errors = self._integrated(laws, policy, thetas)
+        else:
+            values, errors = self._summed(laws, policy, thetas), np.zeros(len(thetas))
+        return checked(values, thetas), errors
+
+    def simplest(self, laws: Laws) -> tuple[Laws, Policy]:
+        """The laws of the shortest summary of the data that the rule depends on, and the rule on that summary."""
+        policy = self.policy
+        if isinstance(policy, Summarised) and policy.summary.fits(laws):
+            return policy.summary.of(laws), self._remembering(policy.inner)
+        if laws.continuous > 1 or not laws.is_small(_FEW_POINTS):
+            for summary in summaries(self.model, laws, sufficient=False):
+                if summary.of(laws).is_small(MAX_POINTS) and reads_only(policy, summary, laws):
+                    return summary.of(laws), functools.partial(on_examples, policy, summary)
+        return laws, self._remembering(policy)
+
+    def _remembering(self, policy: Policy) -> Policy:
+        return policy if cost_of(policy) < 256 else self._remembered.setdefault(id(policy), Remembering(policy))
+
+    def _summed(self, laws: Laws, policy: Policy, thetas: Thetas) -> Array:
+        risks = self._summed_to(_DEPTHS[0], laws, policy, thetas)
+        if all(factor.count_values(_DEPTHS[0]) == factor.count_values(_DEPTHS[1]) for factor in laws.factors):
+            return risks
+        # A loss that grows fast enough makes the far tail count. Where it does, it does so at the extreme thetas.
+        rows = np.union1d(thetas.spread_out(3), risks.argmax())
+        for depth in _DEPTHS[1:]:
+            if math.prod(factor.count_values(depth)[0] for factor in laws.expanded) > MAX_POINTS:
+                break
+            if cost_of(policy) > 256 or np.allclose(
+                self._summed_to(depth, laws.rows(rows), policy, thetas[rows]), risks[rows], rtol=1e-12, atol=0
+            ):
+                break
+            shallow, risks = risks, self._summed_to(depth, laws, policy, thetas)
+            if depth == _DEPTHS[-1]:
+                risks = np.where(np.abs(risks) > 2 * np.abs(shallow), np.copysign(np.inf, risks), risks)
+        return risks
+
+    def _summed_to(self, depth: float, laws: Laws, policy: Policy, thetas: Thetas) -> Array:
+        counts = np.array([factor.count_values(depth) for factor in laws.expanded])
+        own, together = counts.prod(axis=0)
+        if together > max(_FEW_POINTS, min(4 * own, MAX_POINTS)) and len(thetas) > 1:
+            # Distant thetas have few values in common.
+            points = thetas.coordinates()
+            order, risks = np.argsort(points[:, points.std(axis=0).argmax()]), np.empty(len(thetas))
+            for rows in np.array_split(order, 2):
+                risks[rows] = self._summed_to(depth, laws.rows(rows), policy, thetas[rows])
+            return risks
+        axes = [Values(factor.values(depth)) for factor in laws.factors]
+        grid = Grid(tuple(axes * laws.n))
+        choice, known = None, np.zeros(grid.size, bool)
+
+        def part(rows: slice) -> Array:
+            nonlocal choice
+            probabilities = grid.probabilities(laws.rows(rows).expanded)
+            new = ~known & probabilities.any(axis=1)
+            if new.any():
+                found = policy(grid.points[new])
+                choice = (choice or found.rows(np.zeros(grid.size, np.intp))).replaced(new, found)
+                known[new] = True
+            assert choice is not None
+            return self.scorer.expected(choice, probabilities, thetas[rows])
+
+        return np.concatenate(map_blocks(part, len(thetas), grid.size // 4, parallel=False))
+
+    def _integrated(self, laws: Laws, policy: Policy, thetas: Thetas) -> tuple[Array, Array]:
+        def part(rows: slice) -> Array:
+            return np.stack(_Nested(self.scorer, laws.rows(rows), policy, thetas[rows]).run())
+
+        discrete = math.prod(factor.count_values(_DEPTHS[0])[0] for factor in laws.expanded if factor.discrete)
+        cost = int(discrete * 400**laws.continuous)
+        values, errors = np.hstack(map_blocks(part, len(thetas), cost, parallel=False))
+        return values, errors
+
+    def _sampled(self, laws: Laws, policy: Policy, thetas: Thetas) -> tuple[Array, Array]:
+        numbers = uniforms(laws.width, cost_of(policy))
+        losses, results = self.scorer.paired(thetas), np.empty((2, len(thetas)))
+        with progress(len(thetas), "risk") as bar:
+            for row in range(len(thetas)):
+                points = laws.rows([row]).draw(numbers[None])[0]
+                results[:, row] = mean_and_error(losses(np.array([row]), policy(points))[0])
+                bar.update()
+        return results[0], results[1]
+
+
+class _Nested:
+    """A sum over the discrete factors, of integrals over the continuous ones, one inside another."""
+
+    def __init__(self, scorer: Scorer, laws: Laws, policy: Policy, thetas: Thetas) -> None:
+        self.scorer, self.policy, self.thetas, self.factors = scorer, policy, thetas, laws.expanded
+        self.losses, self.tol = scorer.paired(thetas), _TOLERANCES[laws.continuous]
+        self.starts = np.cumsum([0] + [factor.width for factor in self.factors])
+
+    def run(self) -> tuple[Array, Array]:
+        count = len(self.thetas)
+        owners, weights, points = np.arange(count), np.ones(count), np.zeros((count, self.starts[-1]))
+        for factor, start in zip(self.factors, self.starts):
+            if factor.discrete:
+                values = factor.values(_DEPTHS[0])
+                joint = weights[:, None] * np.exp(factor.log_density(values[None]))[owners]
+                rows, columns = np.nonzero(joint > math.exp(-_DEPTHS[0]))
+                owners, weights, points = owners[rows], joint[rows, columns], points[rows]
+                points[:, start : start + factor.width] = values[columns]
+        order = [index for index, factor in enumerate(self.factors) if not factor.discrete]
+        values, errors = self._integrate(order, owners, points)
+        with np.errstate(invalid="ignore"):
+            return np.bincount(owners, weights * values, count), np.bincount(owners, weights * errors, count)
+
+    def _integrate(self, order: list[int], owners: Array, points: Array) -> tuple[Array, Array]:
+        """Integrate over the factors in `order`, for `points` whose other numbers are set."""
+        factor, column = self.factors[order[0]], self.starts[order[0]]
+        assert isinstance(factor, Coordinate)
+
+        def fill(rows: Array, nodes: Array) -> Array:
+            filled = np.repeat(points[rows], nodes.shape[1], axis=0)
+            filled[:, column] = nodes.ravel()
+            return filled
+
+        def outer(rows: Array, nodes: Array) -> tuple[Array, None]:
+            inner = self._integrate(order[1:], np.repeat(owners[rows], nodes.shape[1]), fill(rows, nodes))
+            return inner[0].reshape(nodes.shape), None
+
+        def innermost(rows: Array, nodes: Array) -> tuple[Array, Array | None]:
+            first, which = _distinct(np.column_stack([points[rows], nodes[:, 0], nodes[:, -1]]))
+            choice = self.policy(fill(rows[first], nodes[first]))
+            choice = choice.rows((which[:, None] * nodes.shape[1] + np.arange(nodes.shape[1])).ravel())
+            return self.losses(owners[rows], choice), self._jumps(owners[rows], choice)
+
+        law = factor.law.rows(owners)
+        return integrate(law, outer, 10 * self.tol) if order[1:] else integrate(law, innermost, self.tol)
+
+    def _jumps(self, owners: Array, choice: Choice) -> Array | None:
+        """The panels in which the loss switches, which it may do and undo between two nodes."""
+        if self.scorer.options is not None or not self.scorer.loss.has_jumps:
+            return None
+        actions = choice.actions[:, 0].reshape(len(owners), -1, *self.scorer.space.shape)
+        switches = self.scorer.loss.switches(actions, self.thetas[owners].separate, {})
+        return ((switches.min(axis=2) < 0) & (switches.max(axis=2) > 0)).any(axis=0)
+
+
+def _distinct(keys: Array) -> tuple[Array, Array]:
+    """The first of each distinct row of `keys`, and which of those each row is."""
+    order = np.lexsort(keys.T)
+    fresh = np.append(True, (keys[order[1:]] != keys[order[:-1]]).any(axis=1))
+    which = np.empty(len(keys), np.intp)
+    which[order] = np.cumsum(fresh) - 1
+    return order[fresh], which
+
+
+def on_examples(policy: Policy, summary: Summary, values: Array) -> Choice:
+    """The choices of a rule at data whose summaries are `values`."""
+    part: Callable[[slice], Choice] = lambda rows: policy(summary.examples(values[rows]))
+    return Choice.join(map_blocks(part, len(values), summary.n, parallel=False))
+
+
+def reads_only(policy: Policy, summary: Summary, laws: Laws) -> bool:
+    """Whether a rule acts alike on data with equal summaries, as tried on typical and on outlying samples."""
+    generator, rows = np.random.default_rng(0), np.linspace(0, laws.size - 1, min(laws.size, 8)).astype(int)
+    most = int(np.clip(2**20 // max(laws.width, cost_of(policy)), 64, 2048))
+    for count, stretch in ((16, 1.0), (most, 1.0), (most, 2.0)):
+        scores = stretch * generator.standard_normal((len(rows), count // len(rows), laws.width))
+        points = laws.rows(rows).draw(ndtr(np.clip(scores, -7, 7))).reshape(-1, laws.width)
+        actual = policy(points)
+        try:
+            if not same_choices(actual, on_examples(policy, summary, summary.values(points)), 1e-8):
+                return False
+        except Exception:
+            # The examples are degenerate, such as equal observations, and a rule need not be defined on them.
+            return False
+    return True
+
+
+def uniforms(width: int, cost: int) -> Array:
+    """Seeded Sobol points (count, width), one scrambling after another; fewer if each one `cost`s much."""
+    if width > _MAX_SOBOL_WIDTH:
+        raise DecisionError(
+            f"The data hold {width:,} numbers, and this rule reads more than a known summary of them; the limit is "
+            f"{_MAX_SOBOL_WIDTH:,}. Let sampling describe the summary that the rule reads."
+        )
+    return _sobol(width, int(np.clip(math.log2(min(2**22 / width, 2**26 / cost) / SCRAMBLINGS), 6, 14)))
+
+
+@functools.lru_cache(1)
+def _sobol(width: int, power: int) -> Array:
+    from scipy.stats import qmc
+
+    parts = [qmc.Sobol(width, rng=seed).random_base2(power) for seed in range(SCRAMBLINGS)]
+    points = np.concatenate(parts) + 2.0**-31
+    points.flags.writeable = False
+    return points
+
+
+def mean_and_error(values: Array) -> tuple[float, float]:
+    """The mean of values at `uniforms`, and its standard error."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        means = values.reshape(SCRAMBLINGS, -1).mean(axis=1)
+        mean, error = means.mean(), means.std(ddof=1) / math.sqrt(SCRAMBLINGS)
+    return float(mean), float(error) if np.isfinite(mean) else 0.0

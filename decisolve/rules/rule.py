@@ -1,0 +1,126 @@
+"""A solved decision rule, as its user calls it."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.decisions.decision import as_given
+from decisolve.errors import DecisionError
+from decisolve.rules.averages import bayes_risk
+from decisolve.rules.choices import Choice, Mix, Policy
+from decisolve.rules.functions import FunctionPolicy
+from decisolve.rules.layout import Layout
+from decisolve.rules.policies import Lookup
+from decisolve.rules.priors import Prior, check_possible
+from decisolve.rules.sampling import Laws, Sampling
+from decisolve.rules.scoring import Scorer
+from decisolve.rules.summaries import Summarised
+from decisolve.rules.thetas import Thetas
+from decisolve.spaces import Finite, Space
+
+
+class Rule:
+    """A function from data to actions, as `Problem.bayes_rule` and `Problem.minimax` return it.
+
+    It takes any possible y, or an array of them, and solves there rather than interpolating. It can be pickled if the
+    problem's loss and sampling function can.
+    """
+
+    def __init__(
+        self, scorer: Scorer, sampling: Sampling, policy: Policy, prior: Prior | None, thetas: Thetas, name: str
+    ) -> None:
+        self._scorer, self._sampling, self._policy = scorer, sampling, policy
+        self._prior, self._thetas, self._name = prior, thetas, name
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_laws"}
+
+    def __call__(self, y: Any, *, rng: Any = None) -> Any:
+        """The action at y; for an array of y, an array of actions.
+
+        Args:
+            y: The data, or many of them along leading axes. Tuple data take a tuple of arrays.
+            rng: A NumPy generator or a seed. A randomized rule needs one.
+        """
+        choice, shape = self._choose(y)
+        if not self.randomized:
+            return self._present(choice.actions[:, 0], shape)
+        if rng is None:
+            raise DecisionError(
+                "This rule randomises at some data, so a call needs rng=, a NumPy generator or a seed. "
+                "rule.probabilities(y) gives the mix over rule.options."
+            )
+        levels = np.random.default_rng(rng).random((len(choice.weights), 1))
+        picks = (np.cumsum(choice.weights, axis=1)[:, :-1] <= levels).sum(axis=1)
+        return self._present(choice.actions[np.arange(len(picks)), picks], shape)
+
+    @property
+    def randomized(self) -> bool:
+        """Whether the rule mixes actions at some data."""
+        return self._table is not None and self._table.randomized
+
+    @property
+    def options(self) -> Any:
+        """The options of a `Finite` space, or the actions that a randomized rule mixes; otherwise None."""
+        if isinstance(self._scorer.space, Finite):
+            return self._scorer.space.options
+        return None if self._actions is None else self._present(self._actions, (len(self._actions),))
+
+    def probabilities(self, y: Any) -> Array:
+        """The probability of each of `options` at y, along a last axis."""
+        if self._actions is None:
+            raise DecisionError("This rule takes one numerical action at each y, and has no options. Call rule(y).")
+        choice, shape = self._choose(y)
+        return choice.shares(self._actions).reshape(*shape, len(self._actions))
+
+    @cached_property
+    def bayes_risk(self) -> float:
+        """The risk averaged over the rule's own prior, which for a minimax rule is the least favourable one."""
+        if self._prior is None:
+            raise DecisionError("This rule was not made from a prior. Call problem.bayes_risk(rule, prior).")
+        return bayes_risk(self._scorer, self._sampling, self._policy, self._prior)[0]
+
+    def __repr__(self) -> str:
+        return f"Rule({self._name}{', randomized' if self.randomized else ''})"
+
+    def _policy_for(self, layout: Layout, space: Space) -> Policy:
+        """The rule as one of a problem with this layout of the data and this space, which need not be its own."""
+        own = self._scorer.space
+        numerical = not isinstance(own, Finite) and not isinstance(space, Finite)
+        if layout == self._sampling.layout and (space is own or (numerical and own.shape == space.shape)):
+            return self._policy
+        mixing = lambda y: Mix(list(zip(self.options, self.probabilities(y))))
+        return FunctionPolicy(mixing if self.randomized else self, layout, space)
+
+    @property
+    def _table(self) -> Lookup | None:
+        policy = self._policy.inner if isinstance(self._policy, Summarised) else self._policy
+        return policy if isinstance(policy, Lookup) else None
+
+    @property
+    def _actions(self) -> Array | None:
+        if self._scorer.options is None and self._table is not None and self.randomized:
+            return self._table.options
+        return self._scorer.options
+
+    @cached_property
+    def _laws(self) -> Laws:
+        return self._sampling.at(self._thetas)
+
+    def _choose(self, y: Any) -> tuple[Choice, tuple[int, ...]]:
+        points, shape = self._sampling.layout.flatten(y)
+        if not len(points):
+            return Choice.pure(np.zeros((0, *self._scorer.space.shape))), shape
+        check_possible(self._laws, points)
+        return self._policy(points), shape
+
+    def _present(self, actions: Array, shape: tuple[int, ...]) -> Any:
+        space = self._scorer.space
+        if isinstance(space, Finite) and not shape:
+            return space.options[int(actions[0])]
+        given = (as_given(actions, space) if len(actions) else actions).reshape(shape + space.shape)
+        return given if given.ndim else given.item()

@@ -1,0 +1,183 @@
+"""The loss and the space of actions, applied to choices and thetas."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.blocks import map_blocks
+from decisolve.errors import DecisionError
+from decisolve.losses.loss import Loss
+from decisolve.losses.reading import read_loss
+from decisolve.rules.choices import Choice
+from decisolve.rules.thetas import Thetas
+from decisolve.solvers.objective import Objective
+from decisolve.solvers.route import solve
+from decisolve.solvers.solution import Solution
+from decisolve.spaces import Finite, Reals, Region, Space, as_space
+
+REALS = Reals()
+
+# The gaps of the inner solves. That of a known theta is measured against the far smaller spread of nearby actions.
+_BAYES_TOL, _IDEAL_TOL = 2e-9, 1e-7
+
+# What is taken off the risk at each theta: nothing, the least loss (regret), or a rival rule's risk.
+Offset = Callable[[Thetas], Array]
+
+
+class Scorer:
+    """A user's loss over a space of actions, read once for a call. `examples` are thetas to trace it with."""
+
+    def __init__(self, function: Callable[..., Any], space: Space, examples: Thetas) -> None:
+        self.function, self.space, self.examples = function, space, examples[examples.spread_out(32)]
+        self._loss: Loss | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loss": None}
+
+    @property
+    def loss(self) -> Loss:
+        """The traced loss, which is read again after pickling."""
+        if self._loss is None:
+            self._loss = read_loss(self.function, self.space, self.examples.shared, {})
+        return self._loss
+
+    @property
+    def options(self) -> Array | None:
+        """Every action of a `Finite` space; None for any other."""
+        return np.arange(float(len(self.space.options))) if isinstance(self.space, Finite) else None
+
+    def table(self, actions: Array, thetas: Thetas) -> Array:
+        """The loss (actions, thetas) of each action at each theta."""
+        return self.loss.values(actions[:, None], thetas.shared, {})
+
+    def expected(self, choice: Choice, probabilities: Array, thetas: Thetas) -> Array:
+        """The risk at each theta, given the probability (points, thetas) of each point where `choice` is made."""
+        if self.options is not None:
+            terms = weighted(choice.shares(self.options).T @ probabilities, self.table(self.options, thetas))
+            return checked(terms.sum(axis=0), thetas)
+        rows, columns = np.nonzero(choice.weights)
+
+        def part(block: slice) -> Array:
+            at = rows[block], columns[block]
+            losses = self.table(choice.actions[at], thetas)
+            return choice.weights[at] @ weighted(probabilities[block if choice.width == 1 else at[0]], losses)
+
+        with np.errstate(invalid="ignore"):
+            return checked(np.sum(map_blocks(part, len(rows), len(thetas), parallel=False), axis=0), thetas)
+
+    def paired(self, thetas: Thetas) -> Callable[[Array, Choice], Array]:
+        """A function from `rows` of thetas, and the choices at m points for each, to the losses (rows, m)."""
+        table = None if self.options is None else self.table(self.options, thetas)
+
+        def losses(rows: Array, choice: Choice) -> Array:
+            actions = choice.actions.reshape(len(rows), -1, *self.space.shape)
+            if table is None:
+                values = self.loss.values(actions, thetas[rows].separate, {})
+            else:
+                values = table[actions.astype(np.intp), rows[:, None]]
+            if choice.width == 1:
+                return values
+            return weighted(choice.weights, values.reshape(-1, choice.width)).sum(axis=1).reshape(len(rows), -1)
+
+        return losses
+
+    def best(self, thetas: Thetas, posteriors: Array) -> Solution:
+        """The Bayes action for each row of `posteriors` (problems, thetas)."""
+        if self.options is not None:
+            return best_option(average(posteriors, checked(self.table(self.options, thetas), thetas)))
+        return self._solve(
+            lambda rows: Objective(self.loss, thetas.shared, posteriors[rows], {}), posteriors.shape, _BAYES_TOL
+        )
+
+    def ideal(self, thetas: Thetas) -> Solution:
+        """The best action for each theta, were it known."""
+        if self.options is not None:
+            return best_option(checked(self.table(self.options, thetas), thetas).T)
+        return self._solve(
+            lambda rows: Objective(self.loss, thetas[rows].separate, None, {}), (len(thetas), 1), _IDEAL_TOL
+        )
+
+    def offset(self, criterion: str) -> Offset:
+        """What `criterion` takes off the risk."""
+        if criterion == "risk":
+            return lambda thetas: np.zeros(len(thetas))
+        if criterion == "regret":
+            return lambda thetas: self.ideal(thetas).risk
+        raise DecisionError(f"criterion must be 'risk' or 'regret', but got {criterion!r}.")
+
+    def regret_error(self, thetas: Thetas) -> float:
+        """How far above the least loss at some theta the one that was found may be."""
+        ideal = self.ideal(thetas)
+        return float((ideal.risk - ideal.lower_bound).max())
+
+    def is_convex(self, thetas: Thetas) -> bool:
+        """Whether the loss is proven convex in a numerical action at these thetas."""
+        objective = Objective(self.loss, thetas.shared, None, {})
+        return self.options is None and objective.is_convex(Region.of(self.space, 1))
+
+    def _solve(self, objective: Callable[[slice], Objective], shape: tuple[int, ...], tol: float) -> Solution:
+        region = Region.of(self.space, shape[0])
+
+        def part(rows: slice) -> Solution:
+            return solve(objective(rows), region.rows(rows), tol)
+
+        return Solution.join(map_blocks(part, shape[0], shape[1] * math.prod(self.space.shape), parallel=False))
+
+
+def as_single_space(actions: Any) -> Space:
+    """Read the `actions` of one problem, whose bounds cannot make a batch."""
+    space = as_space(actions)
+    if any(np.ndim(bound) for bound in space.batch_bounds().values()):
+        raise DecisionError(
+            "The bounds of a scalar action must be numbers here, as there is no batch of problems. "
+            "For a vector action give its shape, as in Reals(2, lower=[0, 0])."
+        )
+    return space
+
+
+def check_tol(tol: Any) -> None:
+    """Refuse a tolerance that is not a positive number."""
+    if not isinstance(tol, numbers.Real) or not 0 < float(tol) < np.inf:
+        raise DecisionError(f"tol must be a positive number, such as 1e-8, but got {tol!r}.")
+
+
+def weighted(weights: Array, losses: Array) -> Array:
+    """The products of weights and losses, in which a loss of weight 0 counts for nothing even if it is infinite."""
+    if np.isfinite(losses).all():
+        return weights * losses
+    return weights * np.where(weights > 0, losses, 0.0)
+
+
+def average(weights: Array, losses: Array) -> Array:
+    """`weights @ losses.T`, for losses that may be +inf."""
+    infinite = np.isposinf(losses)
+    if not infinite.any():
+        return weights @ losses.T
+    return np.where(weights @ infinite.T > 0, np.inf, weights @ np.where(infinite, 0.0, losses).T)
+
+
+def checked(values: Array, thetas: Thetas) -> Array:
+    """`values`, whose last axis runs over `thetas`, unless one is NaN or -inf."""
+    bad = ~(values > -np.inf)
+    if bad.any():
+        first = np.argwhere(bad)[0]
+        raise DecisionError(
+            f"The loss is {values[tuple(first)]} at theta = {thetas.one(first[-1])} for an action that may be taken. "
+            "Make it a number there (scipy.special.xlogy gives 0 log 0 = 0), or +inf to rule the action out."
+        )
+    return values
+
+
+def best_option(risks: Array, tie: float = 4e-16) -> Solution:
+    """The least of each row of `risks` (problems, options)."""
+    least = risks.min(axis=1)
+    with np.errstate(invalid="ignore"):
+        # Ties go to the first option, even where rounding separates them.
+        first = (risks <= (least + tie * np.abs(least))[:, None]).argmax(axis=1)
+    return Solution(first.astype(float), least, least, np.zeros(len(least)), "enumeration")
