@@ -7,18 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from decisolve.arrays import Array, leaves
-from decisolve.blocks import map_blocks
+from decisolve.arrays import Array, States, leaves
 from decisolve.decisions import distribution_sets
 from decisolve.decisions.credible import CredibleInterval, CredibleSet
 from decisolve.decisions.sample_intervals import intervals_of_draws
 from decisolve.decisions.sample_sets import mode_of_atoms, set_of_atoms
 from decisolve.errors import DecisionError
 from decisolve.posteriors.atoms import Atoms
-from decisolve.posteriors.chunks import map_chunks
 from decisolve.posteriors.distribution import Distribution
 from decisolve.posteriors.reading import as_posterior
 from decisolve.posteriors.sample import Sample
+from decisolve.posteriors.streaming import map_draws
 
 KINDS = ("shortest", "equal_tailed")
 
@@ -58,7 +57,7 @@ def credible_interval(posterior: Any, mass: float = 0.95, *, kind: str = "shorte
     if not isinstance(kind, str) or kind not in KINDS:
         raise DecisionError(f"kind must be one of {KINDS}, but got {kind!r}.")
     if isinstance(posterior, Distribution):
-        fields = distribution_sets.interval_of(posterior, mass, kind)
+        fields: tuple[Array, ...] = distribution_sets.interval_of(posterior, mass, kind)
     elif any(array.dtype.kind in "USO" for array in posterior.arrays.values()):
         raise DecisionError("Strings have no order to take an interval in. Use credible_set for the likeliest ones.")
     else:
@@ -82,6 +81,7 @@ def credible_set(posterior: Any, mass: float = 0.95) -> CredibleSet:
         [[0, 0], [50, 50]]
     """
     mass, posterior = _as_mass(mass), _univariate(posterior, "credible_set")
+    pieces: Any
     if isinstance(posterior, Distribution):
         pieces, held, level = distribution_sets.set_of(posterior, mass)
         discrete = np.full(len(held), posterior.discrete)
@@ -121,16 +121,13 @@ def _univariate(posterior: Any, call: str) -> Sample | Distribution:
 def _over_blocks(function: Callable[[Array, Array | None], tuple[Array, ...]], sample: Sample) -> tuple[Array, ...]:
     """Apply `function` to the draws (problems, n) and weights of each block, and join what it returns."""
 
-    def over_chunk(part: Sample, rows: Array, _: None) -> tuple[Array, ...]:
-        def over_block(block: slice) -> tuple[Array, ...]:
-            states, weights = part.block(rows[block])
-            size = block.stop - block.start
-            draws = np.broadcast_to(np.asarray(leaves(states)[0]).reshape(-1, part.count), (size, part.count))
-            return function(draws, None if weights is None else np.broadcast_to(weights, draws.shape))
+    def work(states: States, weights: Array | None, rows: Array) -> tuple[Array, ...]:
+        draws = np.asarray(leaves(states)[0])
+        draws = np.broadcast_to(draws.reshape(draws.shape[:2]), (len(rows), draws.shape[1]))
+        return function(draws, None if weights is None else np.broadcast_to(weights, draws.shape))
 
-        return tuple(map(np.concatenate, zip(*map_blocks(over_block, len(rows), part.numbers))))
-
-    return map_chunks(over_chunk, sample, np.arange(sample.batch.size))
+    rows = np.arange(sample.batch.size)
+    return map_draws(work, sample, rows, rows)
 
 
 def _modes(draws: Array, weights: Array | None) -> tuple[Array]:

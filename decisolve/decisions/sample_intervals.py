@@ -97,7 +97,7 @@ def interval_of_atoms(atoms: Atoms, mass: float, kind: str) -> tuple[float, floa
         first, last = 0, len(values) - 1
     elif kind == "equal_tailed":
         tail = (1 - mass) / 2 + atoms.rounding
-        first, last = sorted(np.searchsorted(below, [tail, 1 - tail]) - 1)
+        first, last = sorted((np.searchsorted(below, [tail, 1 - tail]) - 1).tolist())
     else:
         first, last = _shortest_window(values, below, mass - atoms.rounding)
     level = np.nan

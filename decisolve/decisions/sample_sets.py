@@ -28,10 +28,17 @@ def set_of_atoms(atoms: Atoms, mass: float) -> tuple[Array, float, float]:
     heights, joined = _heights(atoms, spikes)
     order = np.lexsort((-probabilities, -heights)) if spikes.any() else np.argsort(-heights, kind="stable")
     chosen, last = _take(atoms, order, mass)
-    pieces = _pieces(values[~spikes], chosen[~spikes], joined)
-    points = [[x, x] for x in values[chosen & spikes] if not ((pieces[:, 0] <= x) & (x <= pieces[:, 1])).any()]
-    pieces = np.sort(np.vstack([pieces, *points]), axis=0)
-    return pieces, _mass(atoms, chosen), np.nan if spikes[last] else np.exp(heights[last])
+    level = np.nan if spikes[last] else np.exp(heights[last])
+    if not spikes.any():
+        return _pieces(values, chosen, joined), _mass(atoms, chosen), level
+    # A spike joins a piece that passes through it, or that ends within a few draws' spacing, as at a stuck chain.
+    smooth, links = np.flatnonzero(~spikes), np.diff(values) * level * atoms.count < 5
+    before = np.searchsorted(smooth, np.arange(len(links)), side="right") - 1
+    inner = (before >= 0) & (before < len(joined))
+    through = (chosen[smooth[:-1]] & chosen[smooth[1:]] & joined)[before[inner]]
+    links &= spikes[:-1] | spikes[1:]
+    links[inner] |= through
+    return _pieces(values, chosen, links), _mass(atoms, chosen), level
 
 
 def _likeliest_first(atoms: Atoms) -> Array:
@@ -51,7 +58,7 @@ def _likeliest_first(atoms: Atoms) -> Array:
 def _spikes(atoms: Atoms) -> Array:
     """The values that carry mass of their own within a continuum, such as the zeros of a spike-and-slab posterior."""
     spikes = (atoms.repeats >= 8) & (atoms.probabilities >= 0.02)
-    for index in np.flatnonzero(spikes):
+    for index in np.flatnonzero(spikes).tolist():
         around = np.delete(atoms.repeats[max(index - 3, 0) : index + 4], min(index, 3))
         spikes[index] = atoms.repeats[index] >= 8 * np.sort(around)[max(len(around) - 2, 0)]
     return spikes

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -14,6 +13,8 @@ from decisolve.arrays import Array, States
 from decisolve.errors import DecisionError
 from decisolve.posteriors.batch import Batch
 from decisolve.posteriors.values import is_chunked, is_on_device, widened
+
+EXAMPLE_DRAWS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,9 +69,16 @@ class Sample:
         """Whether some of the draws or weights are Dask arrays."""
         return is_chunked(self.weights) or any(map(is_chunked, self.arrays.values()))
 
-    def keep(self, names: Collection[Any]) -> Sample:
-        """The same draws with only the variables in `names`."""
-        return replace(self, arrays={name: array for name, array in self.arrays.items() if name in names})
+    def example(self) -> States:
+        """Some draws of the first problem, on which to read a loss. Joint draws are not checked yet."""
+        if len(self.arrays) == 1:
+            return self.block(slice(0, 1))[0]
+        # Whole strides along the last draw axis keep these as views until they are few.
+        stride = max(1, self.draw_shape[-1] // EXAMPLE_DRAWS)
+        index = (slice(1),) * (len(self.batch.shape) + len(self.draw_shape) - 1) + (slice(None, None, stride),)
+        shape = (1,) * (len(self.draw_shape) - 1) + (len(range(0, self.draw_shape[-1], stride)),)
+        arrays = {name: array[index] for name, array in self.arrays.items()}
+        return Sample(arrays, self.batch, shape, unchecked=frozenset(arrays)).block(slice(0, 1))[0]
 
     def block(self, rows: slice | Array) -> tuple[States, Array | None]:
         """The checked states (problems, count, *state) and normalised weights (problems, count) of some problems.

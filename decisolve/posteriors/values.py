@@ -74,6 +74,8 @@ def _from_objects(array: Array, name: str) -> Array:
         return as_array(array.tolist(), name)
     if any(issubclass(kind, Mapping) for kind in kinds):
         raise DecisionError(f"Cannot read {name} from a list of dicts. Pass one dict of arrays, or a DataFrame.")
+    if not array.ndim:
+        raise DecisionError(f"Cannot read {name} from a {type(array.item()).__name__}. Pass an array of numbers.")
     found = ", ".join(sorted(kind.__name__ for kind in kinds))
     raise DecisionError(
         f"Cannot read {name}: expected only numbers or only strings, but found {found}. "

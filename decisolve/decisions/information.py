@@ -1,0 +1,123 @@
+"""What it would be worth to learn the state before acting."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from decisolve.arrays import Array, Params, States, leaves, map_states, take_rows
+from decisolve.blocks import map_blocks
+from decisolve.decisions.bayes_action import solve_on_draws
+from decisolve.decisions.integrated import solve_integrated
+from decisolve.decisions.problems import Problems
+from decisolve.decisions.true_risk import TrueRisk
+from decisolve.errors import Unbounded
+from decisolve.losses.loss import Loss
+from decisolve.posteriors.distribution import Distribution
+from decisolve.posteriors.quadrature import integrate
+from decisolve.posteriors.reading import as_posterior
+from decisolve.solvers.objective import Objective
+from decisolve.solvers.route import solve
+from decisolve.spaces import Finite, Reals, Region, as_space
+
+TOLERANCE = 1e-6
+
+# What solving for one known state costs, in the numbers by which blocks are sized.
+STATE_COST = 2**6
+
+
+def evpi(
+    loss: Callable[..., Any],
+    posterior: Any,
+    actions: Any = Reals(),  # noqa: B008
+    *,
+    params: Mapping[str, Any] | None = None,
+) -> Any:
+    """The expected value of perfect information: min_a E[L(a, X)] - E[min_a L(a, X)].
+
+    No study of the state is worth more. The arguments are those of `bayes_action`.
+
+    Returns:
+        A float in the units of the loss, or an array with the batch's shape and labels.
+
+    Raises:
+        Unbounded: If the risk, or the loss at some state, has no minimum.
+
+    Examples:
+        >>> evpi(lambda option, x: -x if option == "launch" else 0, [-2, 1, 4, 5], ["launch", "wait"])
+        0.5
+    """
+    problems, batch, _ = Problems.line_up(as_posterior(posterior), as_space(actions), params)
+    if isinstance(problems.posterior, Distribution):
+        work = lambda distribution, own, block: _integrated_regret(loss, distribution, own, problems.region.rows(block))
+        return batch.wrap(np.concatenate(problems.over_distributions(work)))
+    read, problems, solution = solve_on_draws(loss, problems, TOLERANCE)
+    return batch.wrap(problems.over_draws(read, _mean_regret, solution.action))
+
+
+def _mean_regret(objective: Objective, region: Region, actions: Array) -> Array:
+    """Summing each draw's regret, rather than subtracting two risks, loses nothing to a large common cost."""
+    if isinstance(region.space, Finite):
+        least = _least_of_options(objective.loss, objective.states, objective.params, region)
+    else:
+        least = np.array([_least_at_draws(objective.rows([row]), region.rows([row])) for row in range(len(actions))])
+    return np.broadcast_to(objective.mean(_regret(objective.losses(actions), least)), len(actions))
+
+
+def _least_at_draws(objective: Objective, region: Region) -> Array:
+    """The least loss at each draw of one problem. Equal draws are solved once, and those of weight 0 not at all."""
+    live = np.arange(objective.count) if objective.weights is None else np.flatnonzero(objective.weights[0])
+    columns = [np.asarray(leaf[0, live]).reshape(len(live), -1) for leaf in leaves(objective.states)]
+    keys = np.hstack([np.ascontiguousarray(column).view(np.uint8) for column in columns])
+    _, first, back = np.unique(keys.view(f"V{keys.shape[1]}").ravel(), return_index=True, return_inverse=True)
+    states = map_states(lambda leaf: leaf[0, live[first], None], objective.states)
+    least = np.full(objective.count, np.inf)
+    least[live] = _least(objective.loss, states, objective.params, region.rows(np.zeros(len(first), dtype=int)))[back]
+    return least
+
+
+def _integrated_regret(function: Any, distribution: Distribution, params: Params, region: Region) -> Array:
+    actions = solve_integrated(function, distribution, params, region, TOLERANCE)[0].action
+    true_risk = TrueRisk.read(function, region.space, distribution, params)
+
+    def regret(rows: Array, points: Array) -> Array:
+        states, own = true_risk.states(rows, points), {name: take_rows(value, rows) for name, value in params.items()}
+        if isinstance(region.space, Finite):
+            least = _least_of_options(true_risk.loss, states, own, region)
+        else:
+            owner = np.repeat(np.arange(len(rows)), points.shape[1])
+            own = {name: take_rows(value, owner) for name, value in own.items()}
+            least = _least(true_risk.loss, states.reshape(-1, 1), own, region.rows(rows[owner])).reshape(points.shape)
+        return _regret(true_risk.losses(actions, rows, points), least)
+
+    integral = integrate(true_risk.mesh, regret, partial(true_risk.switches, actions))
+    if integral.diverges.any() or not np.isfinite(integral.value).all():
+        raise Unbounded(
+            "The value of information is not finite: far into a tail, knowing the state gains more than the density "
+            "falls. Bound the loss from below, or use a posterior with lighter tails."
+        )
+    return integral.value
+
+
+def _least_of_options(loss: Loss, states: States, params: Params, region: Region) -> Array:
+    least = np.array(np.inf)
+    for option in range(int(region.upper[0]) + 1):
+        least = np.fmin(least, loss.values(np.full((1, 1), float(option)), states, params))
+    return least
+
+
+def _least(loss: Loss, states: States, params: Params, region: Region) -> Array:
+    """The least loss of problems whose state (problems, 1, *shape) is known."""
+    certain = Objective(loss, states, None, params)
+    one_block = lambda block: solve(certain.rows(block), region.rows(block), TOLERANCE).risk
+    try:
+        return np.concatenate(map_blocks(one_block, len(region.lower), STATE_COST, parallel=False))
+    except Unbounded as error:
+        raise Unbounded(f"With the state known, there is no best action for some state. {error}") from None
+
+
+def _regret(losses: Array, least: Array) -> Array:
+    # The Bayes action is one of those on offer, so the regret is not negative even where a search fell short.
+    with np.errstate(invalid="ignore"):
+        return np.maximum(losses - least, 0)
