@@ -68,8 +68,8 @@ def bayes_action(
 
 def _on_distributions(function: Callable[..., Any], problems: Problems, batch: Batch, tol: float) -> Decision:
     def work(distribution: Distribution, params: Params, block: slice) -> tuple[Solution, Array]:
-        solution, error, risks = solve_integrated(function, distribution, params, problems.region.rows(block), tol)
-        return replace(solution, risks=risks), solution.certified(tol, error)
+        solution, error = solve_integrated(function, distribution, params, problems.region.rows(block), tol)
+        return solution, solution.certified(tol, error)
 
     solutions, certified = zip(*problems.over_distributions(work))
     return Decision.of(Solution.join(list(solutions)), np.concatenate(certified), problems.region.space, batch)

@@ -68,13 +68,13 @@ class BlackBox(Loss):
             draws = map_states(lambda leaf: np.moveaxis(leaf, 0, -1).copy(), states)
             try:
                 return self.over_draws(action if action.ndim else action.item(), draws, **keywords)
-            except (ArithmeticError, ValueError) as error:
+            except (ArithmeticError, ValueError, TypeError) as error:
                 return _strayed(error)
         found = []
         for action, state in self.arguments(actions, states):
             try:
                 found.append(self.call(action, state, keywords))
-            except (ArithmeticError, ValueError) as error:
+            except (ArithmeticError, ValueError, TypeError) as error:
                 found.append(_strayed(error))
         return found
 
@@ -109,6 +109,8 @@ def not_a_number(shape: tuple[int, ...] | None, action_shape: tuple[int, ...], s
 def _strayed(error: Exception) -> float:
     """NaN if the error is how Python's `math` reports a point outside the domain. Any other error is the user's."""
     in_math = type(error) is ValueError and str(error).startswith(("math domain error", "expected a"))
-    if in_math or isinstance(error, OverflowError | ZeroDivisionError):
+    # A fractional power of a negative number is complex, which fails only when it is next used.
+    is_complex = isinstance(error, TypeError) and "complex" in str(error)
+    if in_math or is_complex or isinstance(error, OverflowError | ZeroDivisionError):
         return np.nan
     raise error

@@ -124,7 +124,7 @@ class _Proof:
         if op == "min":
             return False, _all(parts)[1]
         if op == "where":
-            return self.entropy(step) if moves[0] else _all(parts[1:])
+            return UNKNOWN if moves[0] else _all(parts[1:])
         if op in ("mul", "dot"):
             return self.entropy(step) if all(moves) else self.scale(parts[moves[1]], args[moves[0]])
         if op == "div" and not moves[1]:
@@ -191,13 +191,8 @@ class _Proof:
         return _compose(self.curvatures[rest], 1, rises=False, falls=True)
 
     def entropy(self, step: Step) -> Curvature:
-        """u log(k u) is convex for an affine u and k > 0; so is its limit form, where(u == 0, 0, u log(k u))."""
+        """u log(k u) is convex for an affine u and k > 0."""
         steps, on_action = self.graph.steps, self.graph.on_action
-        if step.op == "where":
-            test, (_, limit, product) = steps[step.args[0]], step.args
-            at_zero = test.op == "eq" and test.args[0] in steps[product].args and steps[product].op == "mul"
-            is_limit = at_zero and self.ends(test.args[1]) == self.ends(limit) == (0, 0)
-            return self.entropy(steps[product]) if is_limit and steps[test.args[0]].op != "log" else UNKNOWN
         for factor, log in (step.args, step.args[::-1]):
             if steps[log].op == "log" and is_polynomial(self.graph, factor, 1):
                 inner = steps[argument := steps[log].args[0]]

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy.special
 from jax.extend.core import Literal
 
 from decisolve.losses import numpy_rules  # noqa: F401  (teaches symbols the NumPy functions)
@@ -160,6 +161,8 @@ _MOVED_ARGUMENTS = {
 # jax.numpy functions, by name and numbers of inputs and outputs, whose insides would hide their shape.
 _LIBRARY: dict[tuple[Any, int, int], Any] = {
     ("logaddexp", 2, 1): np.logaddexp,
+    ("xlogx", 1, 1): CURVES["xlogx"].numpy,
+    ("xlogy", 2, 1): scipy.special.xlogy,
     ("remainder", 2, 1): np.remainder,
     ("floor_divide", 2, 1): np.floor_divide,
     ("hypot", 2, 1): np.hypot,

@@ -69,6 +69,12 @@ def _where(condition: Any, yes: Any, no: Any) -> Symbol:
 
 
 def _xlogy(x: Any, y: Any, log: Any = np.log) -> Any:
+    x, y = as_symbols(x, y)
+    if x.index == y.index and log is np.log:
+        return apply("xlogx", x)
+    # As a branch on the action it would hide that it is linear in x, and have the wrong slope at 0.
+    if x.recorder.finish([x.index]).on_action[-1] and not y.recorder.finish([y.index]).on_action[-1]:
+        return x * np.maximum(log(y), -1e300)
     return np.where(x == 0, 0.0, x * log(y))
 
 

@@ -94,7 +94,7 @@ def prove_quadratic(graph: Graph, index: int, inputs: Inputs) -> tuple[bool, boo
     data = {key: value for key, value in inputs.items() if key in form.inputs}
     data = {key: np.expand_dims(value, (-4, -3)) if np.ndim(value) else value for key, value in data.items()}
     draws = np.broadcast_shapes((1, 1), *(np.shape(value)[-2:] for value in data.values()))
-    if ACTION in form.inputs or (math.prod(draws) > 1 and math.prod(draws) * size**2 > MAX_NUMBERS):
+    if set(form.inputs) - {*data, "u", "v"} or (math.prod(draws) > 1 and math.prod(draws) * size**2 > MAX_NUMBERS):
         return UNKNOWN
     u, v = np.eye(size).reshape(*shape, size, 1, 1, 1), np.eye(size).reshape(*shape, 1, size, 1, 1)
     (hessian,) = evaluate(form, {**data, "u": u, "v": v}, 4)

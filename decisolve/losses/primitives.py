@@ -57,6 +57,13 @@ _pow = _with_slope(
 )
 _abs = _with_slope(lambda x: jnp.abs(x), lambda x, dx: jnp.where(x < 0, -dx, dx))
 
+
+def xlogx(x: Any) -> Any:
+    return jnp.where(x == 0, 0.0, x * jnp.log(x))
+
+
+_xlogx = _with_slope(xlogx, lambda x, dx: dx * (jnp.log(x + _TINY) + 1))
+
 CURVES = {
     "abs": Curve(np.absolute, _abs, CONVEX, turn=0.0),
     "exp": Curve(np.exp, jnp.exp, CONVEX),
@@ -64,6 +71,7 @@ CURVES = {
     "log": Curve(np.log, jnp.log, CONCAVE, domain=(0.0, np.inf)),
     "log1p": Curve(np.log1p, jnp.log1p, CONCAVE, domain=(-1.0, np.inf)),
     "sqrt": Curve(np.sqrt, _sqrt, CONCAVE, domain=(0.0, np.inf)),
+    "xlogx": Curve(lambda x: scipy.special.xlogy(x, x), _xlogx, CONVEX, turn=1 / np.e, domain=(0.0, np.inf)),
     "cbrt": Curve(np.cbrt, jnp.cbrt, S_SHAPED),
     "cosh": Curve(np.cosh, jnp.cosh, CONVEX, turn=0.0),
     "sinh": Curve(np.sinh, jnp.sinh, Z_SHAPED),

@@ -126,11 +126,10 @@ class _Rules:
         if q.is_point:
             return self.hull([u / q.lo for u in _ends(p)])._replace(holes=q.lo == 0)
         xp = self.xp
-        # An end at zero is approached from inside the box, which decides the sign of the infinity.
-        sign = xp.where(q.hi > 0, 1.0, -1.0)
-        own = self.hull([(u * sign) / xp.abs(v) for u in _ends(p) for v in _ends(q)])
+        own = self.hull([u / v for u in _ends(p) for v in _ends(q)])
         pole = (q.lo <= 0) & (q.hi >= 0)
-        across = pole & (q.lo != 0) & (q.hi != 0) & ((p.lo != 0) | (p.hi != 0))
+        # A zero has a sign, and an end at zero leads to one infinity only if the other end shares it.
+        across = (xp.signbit(q.lo) != xp.signbit(q.hi)) & ((p.lo != 0) | (p.hi != 0))
         overflows = (xp.isinf(q.lo) & (q.lo == q.hi)) & (xp.isinf(p.lo) & (p.lo == p.hi))
         holes = (pole & (p.lo <= 0) & (p.hi >= 0)) | overflows
         return Range(xp.where(across, -INF, own.lo), xp.where(across, INF, own.hi), pole, holes, overflows)

@@ -15,6 +15,7 @@ from decisolve.errors import DecisionError
 from decisolve.losses.black_box import BlackBox, Function, not_a_number
 from decisolve.losses.graph import ACTION, STATE, Untraceable
 from decisolve.losses.loss import Loss, OptionLoss, TracedLoss, named_states, param_key, state_key
+from decisolve.losses.stand_ins import with_own_arrays
 from decisolve.losses.tracing import Slot, trace
 from decisolve.spaces import Finite, Integers, Intervals, Space
 
@@ -37,6 +38,7 @@ def read_loss(
     """The loss as solvers use it, given example states and params. With `traced=False` it is only ever called."""
     params = params or {}
     _check_signature(function, params)
+    function = with_own_arrays(function)
     states, params = few_draws(states), {name: value[:1] for name, value in params.items()}
     # A rare random event needs many repeats to show, which only a loss that names a source of them is worth.
     names = getattr(getattr(function, "__code__", None), "co_names", ())
@@ -50,6 +52,7 @@ def read_loss(
 def agrees(loss: Loss, function: Function, space: Space, action: Array, states: States, params: Params) -> bool:
     """Whether `loss` still gives what the function does at `action`, on a few draws of the first problem."""
     states, params = few_draws(states), {name: value[:1] for name, value in params.items()}
+    function = with_own_arrays(function)
     if isinstance(space, Finite):
         function = partial(_at_option, function, space.options[int(action)])
     box, actions = BlackBox(function, isinstance(space, Integers)), action[None, None]
@@ -77,7 +80,7 @@ def _trace(function: Function, shape: tuple[int, ...], states: States, params: P
     # Text cannot be traced. It is left out, and stops only a loss that reads it.
     slots = [Slot(key, leaf.shape[2:], leaf.dtype == bool) for key, leaf in data.items() if leaf.dtype.kind in "biuf"]
 
-    def call(inputs: dict[str, Any]) -> Any:
+    def call(function: Function, inputs: dict[str, Any]) -> Any:
         if isinstance(states, dict):
             state = {name: inputs.get(state_key(name), _Text()) for name in states}
         else:
@@ -87,7 +90,7 @@ def _trace(function: Function, shape: tuple[int, ...], states: States, params: P
             raise not_a_number(tuple(found), shape, map_states(lambda leaf: leaf.shape[2:], states))
         return result.reshape(()) if found else result
 
-    graph, constants = trace(call, [Slot(ACTION, shape), *slots])
+    graph, constants = trace(function, call, [Slot(ACTION, shape), *slots])
     if graph.steps[graph.outputs[0]].shape:
         raise Untraceable("it returns a list")
     return TracedLoss(graph, constants, shape)
@@ -180,7 +183,7 @@ def _refuse_randomness(box: BlackBox, actions: Array, states: States, params: Pa
     if any(not np.array_equal(run, runs[0], equal_nan=True) for run in runs[1:]):
         raise DecisionError(
             "The loss gave different values for the same action and state, so it seems to draw its own random "
-            "numbers. Draw them once beforehand and pass them with the posterior, as in {'theta': theta, 'noise': noise}."
+            "numbers. Draw them once and pass them with the posterior, as in {'theta': theta, 'noise': noise}."
         )
 
 

@@ -1,12 +1,15 @@
 """Turn a user's function into a graph: through symbols if it is written with NumPy and Python, else through jax."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from decisolve.errors import DecisionError
 from decisolve.losses.graph import Graph, Step, Untraceable
 from decisolve.losses.jaxprs import replay
+from decisolve.losses.stand_ins import for_jax, for_symbols
 from decisolve.losses.symbols import Recorder, Symbol, as_symbol
 
 MAX_PATHS = 64
@@ -22,17 +25,20 @@ class Slot(NamedTuple):
     boolean: bool = False
 
 
-def trace(call: Callable[[dict[str, Any]], Any], slots: list[Slot]) -> tuple[Graph, dict[str, Any]]:
-    """The graph and constants of `call`, a function of the inputs by key. Raises whatever stopped it."""
+def trace(function: Any, call: Callable[[Any, dict[str, Any]], Any], slots: list[Slot]) -> tuple[Graph, dict[str, Any]]:
+    """The graph and constants of `call(function, inputs by key)`. Raises whatever stopped it."""
     recorder = Recorder()
     inputs = {slot.key: Symbol(recorder, recorder.input(slot.key, slot.shape), slot.boolean) for slot in slots}
     try:
         with np.errstate(all="ignore"):
-            output = _join(recorder, _every_path(recorder, lambda: call(inputs)))
-    except Untraceable:
+            output = _join(recorder, _every_path(recorder, partial(call, for_symbols(function), inputs)))
+    except DecisionError:
         raise
-    except Exception:
-        output = as_symbol(recorder, replay(call, inputs)).index
+    except Exception as error:
+        try:
+            output = as_symbol(recorder, replay(partial(call, for_jax(function)), inputs)).index
+        except (TypeError, ValueError, IndexError) as second:
+            raise (error if isinstance(error, Untraceable) else second) from None
     return recorder.finish_with_constants(output)
 
 
@@ -42,9 +48,7 @@ def _every_path(recorder: Recorder, call: Callable[[], Any]) -> list[Path]:
     plans: list[list[bool]] = [[]]
     while plans:
         if len(paths) + len(plans) > MAX_PATHS:
-            raise Untraceable(
-                f"it has over {MAX_PATHS} paths through if, max and min; np.where and np.maximum have one"
-            )
+            raise Untraceable(f"it has over {MAX_PATHS} paths through its branches; np.where has one")
         recorder.plan, recorder.path = plans.pop(), {}
         result = as_symbol(recorder, call())
         taken = list(recorder.path.values())

@@ -68,8 +68,12 @@ class Grid(NamedTuple):
         return boxes._replace(cuts=np.zeros_like(boxes.cuts))
 
     def middles(self, boxes: Boxes) -> Array:
-        """An action inside each box."""
-        middles = self._between(boxes.problem, boxes.lo, boxes.hi, 0.5)
+        """An action inside each box; in a vast one, towards the end nearer the posterior."""
+        centre, scale = self.centre[boxes.problem, None], self.scale[boxes.problem, None]
+        near = np.clip(centre, boxes.lo, boxes.hi)
+        reach = 2 * (scale + np.abs(near - centre))
+        lo, hi = np.maximum(boxes.lo, near - reach), np.minimum(boxes.hi, near + reach)
+        middles = lo + 0.5 * (hi - lo)
         return np.floor(middles) if self.whole else middles
 
     def cut(self, boxes: Boxes, ways: int) -> Boxes:
@@ -78,7 +82,7 @@ class Grid(NamedTuple):
         points = self._between(boxes.problem, lo, hi, np.arange(1, ways) / ways)
         return self._cut_at(boxes, np.minimum(points, np.nextafter(hi, -np.inf)))
 
-    def _between(self, problem: Array, lo: Array, hi: Array, shares: Array | float) -> Array:
+    def _between(self, problem: Array, lo: Array, hi: Array, shares: Array) -> Array:
         centre, scale = self.centre[problem, None], self.scale[problem, None]
         points = lo + (hi - lo) * shares
         wide = ~(hi - lo <= 4 * (scale + np.minimum(np.abs(lo - centre), np.abs(hi - centre))))

@@ -4,14 +4,16 @@ Boxes cover the whole space, however far it runs. Those whose bound is below the
 round and for all problems at once, until none is left or the work budget is spent.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
-from decisolve.arrays import Array
+from decisolve.arrays import Array, leaves
 from decisolve.constraints.feasible import FeasibleSet, feasible_sets
 from decisolve.losses.symmetries import period
 from decisolve.solvers.bounding import Estimates, estimate, lower_bounds
 from decisolve.solvers.boxes import Boxes, Grid
-from decisolve.solvers.escape import refuse_endless_descent
+from decisolve.solvers.escape import refuse_endless_descent, refuse_pole
 from decisolve.solvers.failures import no_finite_risk, no_minimum
 from decisolve.solvers.kernels import runner_for
 from decisolve.solvers.objective import Objective
@@ -39,7 +41,23 @@ def branch_and_bound(objective: Objective, region: Region, tol: float) -> Soluti
         step = 1 if region.space.shape else GROUP
         groups = [(slice(start, start + step), None) for start in range(0, size, step)]  # type: ignore[misc]
     with np.errstate(all="ignore"):
-        return Solution.join([_Search(objective.rows(rows), region.rows(rows), fs).run(tol) for rows, fs in groups])
+        found = Solution.join([_Search(objective.rows(rows), region.rows(rows), fs).run(tol) for rows, fs in groups])
+    return _without_absorbed(found, objective, region, tol)
+
+
+def _without_absorbed(found: Solution, objective: Objective, region: Region, tol: float) -> Solution:
+    """So far out that `a - x` rounds to `a`, a low risk is an accident of rounding. Search nearer, and claim nothing."""
+    centre, scale = objective.location
+    reach = np.broadcast_to(np.abs(centre) + scale, len(found.risk)).reshape(-1, *[1] * len(region.space.shape))
+    far = (np.abs(found.action) > 1e14 * reach) & (np.abs(np.clip(0, region.lower, region.upper)) < 1e9 * reach)
+    rows = np.flatnonzero(far.reshape(len(far), -1).any(axis=1))
+    rows = rows[np.ptp(objective.rows(rows).losses(found.action[rows]), axis=1) == 0] if len(rows) else rows
+    if not len(rows) or not any(objective.traced.graph.on_state) or np.ptp(leaves(objective.states)[0]) == 0:
+        return found
+    lower, upper = (np.clip(end, -1e9 * reach, 1e9 * reach)[rows] for end in (region.lower, region.upper))
+    nearer = branch_and_bound(objective.rows(rows), Region(region.space, lower, upper), tol)
+    found.risk[rows], found.lower_bound[rows] = np.inf, -np.inf
+    return found.improved(rows, replace(nearer, lower_bound=found.lower_bound[rows]))
 
 
 class _Search:
@@ -169,6 +187,7 @@ class _Search:
         self.action = polish(self.objective, self.region, self.action.reshape(-1, *self.shape), self.feasible)
         risk, spread = self._assess()
         close = boxes.bound <= (risk + 1e-6 * spread)[boxes.problem]
+        refuse_pole(self.objective, self.action, risk)
         refuse_endless_descent(self.objective, self.action, risk, boxes.pick(close), self.feasible)
         return Solution(self.action, risk, np.minimum(bound, risk), spread, "branch and bound over the loss's ranges")
 

@@ -25,7 +25,7 @@ MAX_STEPS = 200
 # The width of the final bracket, as a share of the posterior's scale or of the action, whichever is less.
 PRECISION = 1e-10
 
-INF, NAN = np.float64(np.inf), np.float64(np.nan)
+INF, NAN, ZERO = np.array([np.inf, np.nan, 0.0])
 
 
 class Descent(NamedTuple):
@@ -43,8 +43,12 @@ def solve_convex_scalar(objective: Objective, region: Region) -> Solution:
     """Minimise convex risks over a real or whole number. The bound is -inf where no bracket was found."""
     centre, scale = objective.location
     found = descend(objective, region, centre - 0.37 * scale, scale)
-    with np.errstate(invalid="ignore"):
-        bound = np.where(np.isfinite(found.risk), found.risk - found.gap, -np.inf)
+    # With no bracket the descent ran off, and where it stopped means nothing.
+    closed = np.isfinite(found.risk) & (found.gap < np.inf)
+    if not closed.all():
+        start = np.clip(centre, region.lower, region.upper)
+        found = found._replace(action=np.where(closed, found.action, start), risk=np.where(closed, found.risk, np.inf))
+    bound = np.subtract(found.risk, found.gap, where=closed, out=np.full(len(closed), -np.inf))
     if not isinstance(region.space, Integers):
         spread = objective.spread_from(found.deviation, found.risk, found.action, region)
         return Solution(found.action, found.risk, bound, spread, "convex loss: bracketed the zero of its slope")
@@ -145,7 +149,7 @@ def _descend(row: Row, graph: Graph, start: Any, step: Any, scale: Any, lower: A
         )
 
     first = least(most(start, lower), upper)
-    state = _State(first, lower, NAN, upper, NAN, NAN, NAN, NAN, INF, INF, step, -INF, np.float64(0), np.False_)
+    state = _State(first, lower, NAN, upper, NAN, NAN, NAN, NAN, INF, INF, step, -INF, ZERO, np.False_)
     s = row.loop(lambda s: ~s.done, advance, state)
 
     width = s.hi - s.lo
@@ -154,7 +158,7 @@ def _descend(row: Row, graph: Graph, start: Any, step: Any, scale: Any, lower: A
     action = s.lo - s.slope_lo * (width / (s.slope_hi - s.slope_lo))
     action = where((action >= s.lo) & (action <= s.hi), action, where(s.slope_hi == s.slope_hi, s.hi, s.lo))
     if kinks is not None:
-        origin = where((s.lo <= 0) & (s.hi >= 0), 0.0, action)
+        origin = where((s.lo <= 0) & (s.hi >= 0), ZERO, action)
         margin = 0.5 * resolution(action)
         switch = _nearest_switch(row, kinks, origin, s.lo - margin, s.hi + margin)
         action = where((switch >= lower) & (switch <= upper) & (width > 0), switch, action)

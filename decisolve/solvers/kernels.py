@@ -1,4 +1,4 @@
-"""Run a solver's inner work over the draws: in NumPy for a small job, where compiling would take longer than the job."""
+"""Run a solver's inner work over the draws: in NumPy for a small job, where compiling would take far longer."""
 
 import operator
 from collections.abc import Callable, Hashable

@@ -138,11 +138,14 @@ class Objective:
 
     def _variation(self, risk: Array, actions: Array, region: Region) -> Array:
         scale = self.location[1].reshape(-1, *[1] * (actions.ndim - 1))
-        step = 0.1 * np.where(np.abs(actions) > 1e-9 * scale, np.minimum(np.abs(actions), scale), scale)
-        step = np.ceil(step) if isinstance(region.space, Integers) else step
-        with np.errstate(invalid="ignore"):
-            changes = [self.risk(np.clip(actions + s, region.lower, region.upper)) - risk for s in (-step, step)]
-        return np.nan_to_num(np.abs(changes), nan=0.0, posinf=0.0).mean(axis=0)
+        size, found = np.abs(actions), np.zeros(len(risk))
+        # The action may be in far smaller units than the state. On a plateau, what is nearby is further away.
+        for step in (0.1 * np.where(size > 1e-9 * scale, np.minimum(size, scale), scale), scale + size):
+            step = np.ceil(step) if isinstance(region.space, Integers) else step
+            with np.errstate(invalid="ignore"):
+                changes = [self.risk(np.clip(actions + s, region.lower, region.upper)) - risk for s in (-step, step)]
+            found = np.where(found > 0, found, np.nan_to_num(np.abs(changes), nan=0.0, posinf=0.0).mean(axis=0))
+        return found
 
     @cached_property
     def _padded(self) -> tuple[dict[str, Any], Array]:

@@ -30,8 +30,9 @@ def polish(objective: Objective, region: Region, actions: Array, feasible: Feasi
         if loss.shape and curved:
             _newton(best)
         elif not loss.shape and feasible is None and (curved or not loss.has_jumps):
-            step = 1e-4 * np.minimum(objective.location[1], np.where(actions == 0, np.inf, np.abs(actions)))
-            best.offer(descend(objective, region, best.actions, step).action, rounding=True)
+            step = 1e-4 * np.clip(np.abs(actions), 1e-2 * objective.location[1], objective.location[1])
+            near = np.maximum(region.lower, actions - 3e3 * step), np.minimum(region.upper, actions + 3e3 * step)
+            best.offer(descend(objective, Region(region.space, *near), actions, step).action, allowance=1)
         for entry in range(math.prod(loss.shape)):
             _snap(best, entry)
         if (best.risks == before).all():
@@ -46,14 +47,14 @@ class _Best:
         self.objective, self.region, self.feasible = objective, region, feasible
         self.actions, self.risks = actions, objective.risk(actions)
 
-    def offer(self, actions: Array, *, rounding: bool = False) -> bool:
-        """Take those of `actions` that are better; with `rounding`, also those that cannot be told apart."""
+    def offer(self, actions: Array, *, allowance: int = 0) -> bool:
+        """Take those of `actions` that are better. An `allowance` of 1 forgives rounding, and one of -1 distrusts it."""
         actions = np.clip(actions, self.region.lower, self.region.upper)
         new = (np.isfinite(actions) & (actions != self.actions)).reshape(len(actions), -1).any(axis=1)
         if not new.any() or (self.feasible is not None and not self.feasible.contains(actions)[0]):
             return False
         risks = self.objective.risk(actions)
-        taken = new & (risks < self.risks + rounding * 16 * _EPS * np.abs(self.risks)) & np.isfinite(risks)
+        taken = new & (risks < self.risks + allowance * 16 * _EPS * np.abs(self.risks)) & np.isfinite(risks)
         self.actions = np.where(taken.reshape(-1, *[1] * (actions.ndim - 1)), actions, self.actions)
         self.risks = np.where(taken, risks, self.risks)
         return bool(taken.any())
@@ -92,8 +93,10 @@ def _snap(best: _Best, entry: int) -> None:
         again = offsets(_with_entry(start, entry, point))[which // objective.count, rows, which % objective.count]
         point = point + np.nan_to_num(again, posinf=0, neginf=0)
         short = 8 * _EPS * (np.abs(point) + np.abs(objective.location[0]) + objective.location[1])
-        for value in (point - sign * short, np.nextafter(point, -sign * np.inf), point) if loss.has_jumps else (point,):
-            best.offer(_with_entry(start, entry, value))
+        best.offer(_with_entry(start, entry, point))
+        # The point itself may lie on the wrong side of a jump.
+        for value in (np.nextafter(point, -sign * np.inf), point - sign * short) if loss.has_jumps else ():
+            best.offer(_with_entry(start, entry, value), allowance=-1)
 
 
 def _step_to_neighbours(best: _Best) -> None:
@@ -136,5 +139,5 @@ def _newton(best: _Best) -> None:
             if not crossed.any():
                 break
             held.append(int(np.where(crossed, room / (rows @ move), np.inf).argmin()))
-        if not best.offer((point + move).reshape(best.actions.shape), rounding=True):
+        if not best.offer((point + move).reshape(best.actions.shape), allowance=1):
             return

@@ -1,0 +1,160 @@
+"""Losses with jumps, plateaus and several minima: the global optimum, with its proof."""
+
+import itertools
+
+import jax.numpy as jnp
+import jax.scipy.stats
+import numpy as np
+import pytest
+import scipy.optimize
+import scipy.special
+
+import decisolve as ds
+
+RNG = np.random.default_rng(11)
+X = np.concatenate([RNG.normal(-4, 1, 150), RNG.normal(1, 0.2, 100), RNG.normal(6, 2, 150)])
+WEIGHTS = RNG.exponential(size=len(X))
+
+
+def scan(loss, actions, draws=X, weights=None):
+    return np.average(loss(np.asarray(actions)[:, None], draws), axis=1, weights=weights)
+
+
+def edges(*shifts):
+    points = np.concatenate([X + shift for shift in shifts])
+    return np.concatenate([points, points - 1e-12, points + 1e-12, np.linspace(-12, 15, 5001)])
+
+
+LOSSES = {
+    "window": (lambda a, x: 1.0 * (abs(a - x) > 0.25), edges(-0.25, 0.25)),
+    "bid": (lambda a, x: np.where(a > x, a - 9, 0.0), edges(0)),
+    "deadline": (lambda a, x: 10.0 * (x > a) + np.maximum(a - x, 0), edges(0)),
+    "capped": (lambda a, x: np.minimum((a - x) ** 2, 2), edges(0)),
+    "welsch": (lambda a, x: 1 - np.exp(-((a - x) ** 2)), edges(0)),
+    "saturating": (lambda a, x: (a - x) ** 2 / (1 + (a - x) ** 2), edges(0)),
+    "cusp": (lambda a, x: np.sqrt(abs(a - x)), edges(0)),
+    "circular": (lambda a, x: 1 - np.cos(a - x), edges(0)),
+    "wrapped": (lambda a, x: abs((a - x + np.pi) % (2 * np.pi) - np.pi), edges(0)),
+    "batches": (lambda a, x: 0.6 * np.ceil(a / 2) + np.maximum(x - a, 0), np.arange(-20.0, 20)),
+    "polynomial": (lambda a, x: a**4 - 3 * a**2 + a * x / 4, edges(0)),
+    "probit": (lambda a, x: (a - 9) * scipy.special.ndtr(a - x), edges(0)),
+    "table": (lambda a, x: np.interp(a - x, [-1, 0, 2], [3, 0, 1]), edges(-1, 0, 2)),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_global_optimum_on_three_modes(name):
+    loss, grid = LOSSES[name]
+    decision = ds.bayes_action(loss, ds.Draws(X, weights=WEIGHTS))
+    least = scan(loss, grid, weights=WEIGHTS).min()
+    assert decision.certified
+    assert decision.lower_bound <= least + 1e-12
+    assert decision.risk <= least + 1e-10
+    assert scan(loss, [decision.action], weights=WEIGHTS)[0] == pytest.approx(decision.risk, abs=1e-12)
+
+
+def test_the_larger_cluster_wins():
+    decision = ds.bayes_action(lambda a, x: 1 if abs(a - x) > 0.25 else 0, [0, 0.1, 0.2, 5, 5.1, 5.2, 5.3])
+    assert (decision.risk, decision.certified) == (pytest.approx(3 / 7), True)
+
+
+def test_an_optimum_that_is_a_single_point():
+    decision = ds.bayes_action(lambda a, x: abs(a - x) > 0.25, [0, 0.5, 7])
+    assert (decision.action, decision.risk, decision.certified) == (0.25, pytest.approx(1 / 3), True)
+
+
+def test_zero_one_gives_the_mode_of_discrete_draws():
+    draws = RNG.poisson(4.5, 300)
+    for actions in (ds.Reals(), ds.Integers()):
+        decision = ds.bayes_action(ds.losses.zero_one, draws, actions)
+        assert (decision.action, decision.certified) == (np.bincount(draws).argmax(), True)
+
+
+@pytest.mark.parametrize("place", [3.3, -7e5, 4e9])
+def test_a_needle_far_from_the_draws(place):
+    loss = lambda a, x: np.tanh(a - x) ** 2 - 3 * np.exp(-(((a - place) / (1e-9 * abs(place))) ** 2))
+    decision = ds.bayes_action(loss, X[:100])
+    assert (decision.action, decision.certified) == (pytest.approx(place, rel=1e-12), True)
+
+
+@pytest.mark.parametrize(("scale", "offset", "constant"), [(1e-9, 0, 0), (1e12, 0, 0), (1, 1e6, 0), (1, 0, 1e9)])
+def test_units_offsets_and_added_constants(scale, offset, constant):
+    draws = X[::4]
+    slope = lambda a: np.mean((a - draws) * np.exp(-((a - draws) ** 2)))
+    loss = lambda a, x: constant - np.exp(-(((a - x) / scale) ** 2))
+    decision = ds.bayes_action(loss, draws * scale + offset)
+    assert (decision.action - offset) / scale == pytest.approx(scipy.optimize.brentq(slope, 0, 2), abs=1e-8)
+    assert decision.certified
+
+
+def test_jax_spelling_with_a_batch_and_params():
+    draws, values = RNG.normal(5, 1, (20, 300)), np.linspace(6, 9, 20)
+    loss = lambda a, x, value: jnp.where(a >= x, a - value, 0.0)
+    decision = ds.bayes_action(loss, ds.Draws(draws, batch=0), params={"value": values})
+    ordered = np.sort(draws)
+    best = ((ordered - values[:, None]) * np.arange(1, 301)).argmin(axis=1)
+    np.testing.assert_array_equal(decision.action, ordered[np.arange(20), best])
+    assert decision.certified.all()
+
+
+def test_jax_normal_cdf_is_bounded_too():
+    decision = ds.bayes_action(lambda a, x: (a - 9) * jax.scipy.stats.norm.cdf(a - x), X[:60])
+    assert decision.certified
+    assert decision.risk == pytest.approx(scan(LOSSES["probit"][0], np.linspace(-5, 5, 20001), X[:60]).min(), abs=1e-6)
+
+
+def test_unbounded_whole_numbers():
+    loss = lambda a, x: abs(a - 50 * x) ** 0.5 + 3 * (a % 7 != 0)
+    decision = ds.bayes_action(loss, X[::4], ds.Integers())
+    actions = np.arange(-1000, 1000)
+    assert (decision.action, decision.certified) == (actions[scan(loss, actions, X[::4]).argmin()], True)
+
+
+INTERVAL_LOSSES = {
+    "catalogue": ds.losses.interval(0.08),
+    "chained": lambda a, x: (0 if a[0] <= x <= a[1] else 1) + 0.08 * (a[1] - a[0]),
+    "lopsided": lambda a, x: 3.0 * (x < a[0]) + 0.5 * (x > a[1]) + 0.2 * (a[1] - a[0]),
+    "squared width": lambda a, x: ((x < a[0]) | (x > a[1])) + 0.01 * (a[1] - a[0]) ** 2,
+    "score": ds.losses.interval_score(0.25),
+}
+
+
+@pytest.mark.parametrize("upper", [None, 0.9])
+@pytest.mark.parametrize("name", INTERVAL_LOSSES)
+def test_intervals_against_every_pair_of_draws(name, upper):
+    loss, draws, weights = INTERVAL_LOSSES[name], np.round(X[::16], 1), WEIGHTS[::16]
+    risk = lambda a: np.average([loss(a, x) for x in draws], weights=weights)
+    ends = np.unique(np.minimum([-99, *draws], upper or np.inf))
+    decision = ds.bayes_action(loss, ds.Draws(draws, weights=weights), ds.Intervals(upper=upper))
+    assert decision.risk == pytest.approx(min(map(risk, itertools.combinations_with_replacement(ends, 2))), abs=1e-12)
+    assert risk(decision.action) == pytest.approx(decision.risk, abs=1e-12)
+    assert decision.certified
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_the_higher_of_two_bumps_in_several_dimensions(size):
+    draws = np.concatenate([RNG.normal(-3, 0.3, (25, size)), RNG.normal(2, 0.3, (35, size))])
+    loss = lambda a, x: -np.exp(-np.sum((a - x) ** 2))
+    kernel = lambda a: np.exp(-np.sum((a - draws) ** 2, axis=1))
+    peak = scipy.optimize.fixed_point(
+        lambda a: np.average(draws, axis=0, weights=kernel(a)), np.full(size, 2.0), xtol=1e-13, method="iteration"
+    )
+    decision = ds.bayes_action(loss, draws, ds.Reals(size))
+    np.testing.assert_allclose(decision.action, peak, atol=1e-8)
+    assert decision.certified
+
+
+def test_a_rough_loss_on_a_simplex():
+    draws = RNG.normal([1.0, 1.2, 0.9], [0.1, 0.5, 0.2], (40, 3))
+    loss = lambda a, x: scipy.special.expit(20 * (1.02 - x @ a))
+    grid = np.array([(i, j, 200 - i - j) for i in range(201) for j in range(201 - i)]) / 200
+    decision = ds.bayes_action(loss, draws, ds.Simplex(3))
+    assert decision.lower_bound <= decision.risk <= loss(grid.T, draws).mean(axis=0).min() + 1e-12
+    assert (decision.action.sum(), decision.certified) == (pytest.approx(1, abs=1e-12), True)
+
+
+def test_higher_dimensions_are_searched_but_not_certified():
+    draws = np.concatenate([RNG.normal(-1, 0.1, (20, 5)), RNG.normal(1, 0.1, (40, 5))])
+    decision = ds.bayes_action(lambda a, x: np.log1p(np.sum((a - x) ** 2)), draws, ds.Reals(5))
+    np.testing.assert_allclose(decision.action, 1, atol=0.15)
+    assert not decision.certified

@@ -1,0 +1,152 @@
+"""Random losses on random posteriors, against brute force: no bound is too high, and nothing convex in name only."""
+
+import numpy as np
+import pytest
+import scipy.special
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import decisolve as ds
+from decisolve.losses.graph import ACTION
+from decisolve.losses.ranges import Range, step_ranges
+from decisolve.losses.reading import read_loss
+
+NAMES = {"np": np, "special": scipy.special}
+UNARY = [
+    "abs({})", "({})**2", "({})**3", "-({})", "np.exp(0.3 * ({}))", "np.log(1 + ({})**2)", "np.log({})", "np.sqrt({})",
+    "abs({})**1.5", "({})**1.5", "np.sin({})", "np.cos(2 * ({}))", "np.tanh({})", "special.expit({})", "np.floor({})",
+    "np.round({})", "np.logaddexp(0, {})", "special.ndtr({})", "np.clip({}, -1, 2)", "np.sign({})", "1 / ({})",
+    "np.interp({}, [-1, 0, 2], [2, 0.5, 1])", "np.log(np.cosh({}))", "np.sqrt(1 + ({})**2)", "({}) % 1.5",
+    "np.maximum({}, 0)", "np.arctan({})", "({0}) * np.log({0})", "({0}) / (1 + ({0}))", "np.cosh({})",
+    "np.where(abs({0}) < 1, 0.5 * ({0})**2, abs({0}) - 0.5)", "np.where({0} > 0, 2 * ({0}), -({0}))",
+    "np.where(abs({0}) < 1, ({0})**2, abs({0}))", "np.log(1 + np.exp({}))", "({})**-2.0", "2.0**({})",
+]  # fmt: skip
+BINARY = [
+    "({}) + ({})", "({}) + ({})", "({}) - ({})", "({}) * ({})", "({}) / ({})", "np.maximum({}, {})",
+    "np.minimum({}, {})", "1.0 * (({}) > ({}))", "1.0 * (({0}) <= ({1})) * ({1})", "np.where(({0}) < 0.5, {0}, {1})",
+    "1.0 * ((({}) > 0) & (({}) < 1))", "1.0 * (({}) == ({}))",
+]  # fmt: skip
+
+
+def expressions(*leaves):
+    def grow(inner):
+        return st.builds(str.format, st.sampled_from(UNARY), inner) | st.builds(
+            str.format, st.sampled_from(BINARY), inner, inner
+        )
+
+    return grow(st.recursive(st.sampled_from([*leaves, "x", "0.5", "2.0"]), grow, max_leaves=4))
+
+
+SCALAR = expressions("a - x", "x - a", "a", "2 * a - x", "a - x", "a * x")
+PAIR = expressions("a[0] - x", "a[1] - x", "a[0] + a[1] * x", "a[1]", "a[0]")
+SEEDS = st.integers(0, 10_000)
+
+
+def examples(count):
+    return settings(
+        max_examples=count, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+
+
+def make(expression, seed):
+    """The loss, draws on a coarse grid so that ties and exact edges occur, and weights."""
+    rng = np.random.default_rng(seed)
+    draws = np.round(rng.normal(rng.choice([0, 2]), 1.5, rng.integers(1, 9)) * 4) / 4
+    body = eval(f"lambda a, x: {expression}", NAMES)
+    return body, draws, rng.dirichlet(np.ones(len(draws)))
+
+
+def brute_risks(loss, actions, draws, weights):
+    """The risk at each action, straight from the function; inf outside its domain."""
+    with np.errstate(all="ignore"):
+        losses = loss(np.moveaxis(actions, 0, -1)[..., None], draws) + np.zeros((len(actions), len(draws)))
+        return np.nan_to_num(losses @ weights, nan=np.inf, posinf=np.inf, neginf=-np.inf)
+
+
+def usable(loss, draws):
+    try:
+        with np.errstate(all="ignore"):
+            return np.isrealobj(loss(np.ones((2, 1)), draws))
+    except ArithmeticError:
+        return False
+
+
+def check_against(loss, grid, draws, weights, space):
+    if not usable(loss, draws):
+        return
+    risks = brute_risks(loss, grid, draws, weights)
+    try:
+        decision = ds.bayes_action(loss, ds.Draws(draws, weights=weights), space)
+    except ds.Unbounded:
+        return
+    except ds.DecisionError as error:
+        assert "equals the state" in str(error) or not np.isfinite(risks).any()
+        return
+    rounding = 1e-9 * (1 + abs(decision.risk))
+    assert decision.lower_bound <= risks.min() + rounding
+    attained = brute_risks(loss, np.array([decision.action], dtype=float), draws, weights)[0]
+    assert attained == pytest.approx(decision.risk, abs=rounding)
+
+
+@examples(250)
+@given(SCALAR, SEEDS, st.sampled_from([(-4, 4), (0, 3), (None, None)]))
+def test_scalar_bound_never_exceeds_the_minimum(expression, seed, bounds):
+    grid = np.arange(-4 * 2048, 4 * 2048 + 1) / 2048
+    grid = np.concatenate([grid, grid * 16]) if bounds[0] is None else grid[(grid >= bounds[0]) & (grid <= bounds[1])]
+    loss, draws, weights = make(expression, seed)
+    check_against(loss, grid, draws, weights, ds.Reals(lower=bounds[0], upper=bounds[1]))
+
+
+@examples(80)
+@given(SCALAR, SEEDS)
+def test_integer_bound_never_exceeds_the_exact_minimum(expression, seed):
+    loss, draws, weights = make(expression, seed)
+    check_against(loss, np.arange(-30.0, 41), draws, weights, ds.Integers(lower=-30, upper=40))
+
+
+@examples(25)
+@given(PAIR, SEEDS)
+def test_vector_bound_never_exceeds_the_minimum(expression, seed):
+    axis = np.arange(-128, 129) / 64
+    grid = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
+    loss, draws, weights = make(expression, seed)
+    check_against(loss, grid, draws, weights, ds.Reals(2, lower=-2, upper=2))
+
+
+@examples(500)
+@given(st.one_of(SCALAR, PAIR), SEEDS, st.sampled_from([-np.inf, 0.0, 1.0]))
+def test_what_is_called_convex_is_convex(expression, seed, lower):
+    function, draws, _ = make(expression, seed)
+    shape = (2,) if "a[" in expression else ()
+    if not usable(function, draws):
+        return
+    loss = read_loss(function, ds.Reals(shape), draws[None])
+    assert loss.traced
+    if not loss.is_convex(draws[None], {}, np.full(shape, lower), np.full(shape, np.inf)):
+        return
+    ends = np.random.default_rng(seed).integers(8 * max(lower, -5), 41, (2, 3000, *shape)) / 8
+    for draw in draws:
+        left, right, middle = (brute_risks(function, a, draw[None], np.ones(1)) for a in (*ends, ends.mean(axis=0)))
+        chord = np.isfinite(left) & np.isfinite(right)
+        assert (
+            middle[chord] <= (left + 1e-9 * (1 + abs(left)))[chord] / 2 + (right + 1e-9 * abs(right))[chord] / 2
+        ).all()
+
+
+@examples(400)
+@given(SCALAR, SEEDS)
+def test_ranges_hold_every_value_in_the_box(expression, seed):
+    function, draws, _ = make(expression, seed)
+    if not usable(function, draws):
+        return
+    loss = read_loss(function, ds.Reals(), draws[None])
+    lo, hi = np.sort(np.random.default_rng(seed).integers(-16, 17, (2, 200, 1)) / 4, axis=0)
+    with np.errstate(all="ignore"):
+        found = step_ranges(loss.graph, loss.inputs(draws[None], {}) | {ACTION: Range(lo, hi)}, 2)[
+            loss.graph.outputs[0]
+        ]
+        for share in np.linspace(0, 1, 17):
+            values = function(lo + share * (hi - lo), draws)
+            slack = 1e-9 * (1 + np.abs(values))
+            outside = (values < found.lo - slack) | (values > found.hi + slack) | found.void
+            assert not (outside & np.isfinite(values)).any()
