@@ -167,8 +167,10 @@ def test_a_narrow_window_and_a_rare_event_are_not_stepped_over():
         (ds.losses.squared, stats.zipf(2.5)),
         (ds.losses.linex(1), stats.t(3)),
         (ds.losses.linex(0.1), stats.t(30)),
+        (ds.losses.linex(1), stats.t(1000)),
         (ds.losses.linex(-2), stats.expon()),
         (ds.losses.linex(-1), stats.lognorm(0.5)),
+        (ds.losses.linex(-1), stats.lognorm(2)),
     ],
 )
 def test_a_divergent_risk_is_unbounded(loss, posterior):
@@ -176,6 +178,43 @@ def test_a_divergent_risk_is_unbounded(loss, posterior):
         ds.bayes_action(loss, posterior)
     with pytest.raises(ds.Unbounded):
         ds.posterior_risk(loss, posterior, 0.0)
+
+
+@pytest.mark.parametrize("loss", [lambda a, x: x > a, lambda a, x: max(x - a, 0), lambda a, x: np.inf if x > a else a])
+def test_an_endless_tail_cannot_be_left_behind(loss):
+    with pytest.raises(ds.Unbounded):
+        ds.bayes_action(loss, NORMAL)
+    assert ds.bayes_action(loss, stats.uniform()).action >= 1 - 1e-9
+
+
+def test_a_loss_that_stops_depending_on_the_action_has_a_minimum():
+    decision = ds.bayes_action(lambda a, x: abs(min(a, 0) - x), stats.norm(3))
+    assert decision.action >= 0
+    assert decision.risk == pytest.approx(stats.foldnorm(3).mean(), rel=1e-8)
+
+
+def test_a_small_step_in_the_action_alone_is_not_missed():
+    decision = ds.bayes_action(lambda a, x: 1.0 * (abs(a - x) > 1) + 2e-5 * (a > -0.005), NORMAL)
+    check(decision, -0.005, NORMAL.cdf(-1.005) + NORMAL.sf(0.995))
+
+
+def test_an_added_constant_changes_nothing():
+    decision = ds.bayes_action(lambda a, x: max(4 * (x - a), a - x) + 1e7, NORMAL)
+    check(decision, NORMAL.ppf(0.8), 1e7 + 5 * NORMAL.pdf(NORMAL.ppf(0.8)))
+
+
+def test_constrained_actions():
+    best = NORMAL.ppf(0.8)
+    decision = ds.bayes_action(lambda a, x: max(4 * (x - a[0]), a[0] - x), NORMAL, ds.Simplex(2))
+    check(decision, [best, 1 - best], 5 * NORMAL.pdf(best))
+    decision = ds.bayes_action(lambda a, x: abs(a[0] - x) > 0.1, stats.norm(0.4, 0.2), ds.Simplex(2))
+    np.testing.assert_allclose([*decision.action, decision.risk], [0.4, 0.6, 2 * NORMAL.sf(0.5)], atol=2e-7)
+    assert decision.lower_bound <= 2 * NORMAL.sf(0.5)
+
+
+def test_the_chance_that_each_option_is_best():
+    decision = ds.bayes_action(ds.losses.absolute, NORMAL, [-1.0, 0.2, 3.0])
+    np.testing.assert_allclose(decision.prob_best, np.diff(NORMAL.cdf([-np.inf, -0.4, 1.6, np.inf])), atol=1e-9)
 
 
 def test_a_bounded_loss_is_fine_on_a_cauchy():
@@ -186,3 +225,15 @@ def test_zero_one_loss_needs_a_discrete_posterior():
     with pytest.raises(ds.DecisionError, match="posterior_mode"):
         ds.bayes_action(ds.losses.zero_one, NORMAL)
     check(ds.bayes_action(ds.losses.zero_one, stats.poisson(4.5)), 4, 1 - stats.poisson(4.5).pmf(4))
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=15)
+@given(st.floats(0, 8), st.floats(0.2, 2), st.floats(0.2, 0.8), st.floats(0.02, 2), st.floats(-1, 9))
+def test_a_window_on_two_modes_matches_brute_force(mu, sigma, weight, half, upper):
+    posterior = stats.Mixture([stats.Normal(), stats.Normal(mu=mu, sigma=sigma)], weights=[1 - weight, weight])
+    risk = lambda a: 1 - posterior.cdf(a + half) + posterior.cdf(a - half)
+    least = risk(np.linspace(-2, upper, 100_001)).min()
+    decision = ds.bayes_action(lambda a, x: abs(a - x) > half, posterior, ds.Reals(upper=upper))
+    assert decision.certified
+    assert decision.risk == pytest.approx(risk(decision.action), rel=1e-9)
+    assert decision.lower_bound <= decision.risk <= least + 1e-12

@@ -30,12 +30,8 @@ _MOST_BORDERS = 64
 
 def solve_integrated(
     function: Any, distribution: Distribution, params: Params, region: Region, tol: float
-) -> tuple[Solution, Array, Array | None]:
-    """Solve a block of problems.
-
-    Returns:
-        The solution, the estimated error of its risks, and for a `Finite` space every option's risk.
-    """
+) -> tuple[Solution, Array]:
+    """The solution of a block of problems, and the estimated error of its risks."""
     for traced in (True, False):
         true_risk = TrueRisk.read(function, region.space, distribution, params, traced)
         results = [
@@ -50,7 +46,7 @@ def solve_integrated(
             break
     if reason := getattr(true_risk.loss, "reason", ""):
         solution = replace(solution, method=f"{solution.method} (the loss is a black box: {reason})")
-    return solution, np.concatenate([error for _, error in results]), solution.risks
+    return solution, np.concatenate([error for _, error in results])
 
 
 def integrated_risk(function: Any, distribution: Distribution, params: Params, space: Space, actions: Array) -> Array:
@@ -65,8 +61,9 @@ def integrated_risk(function: Any, distribution: Distribution, params: Params, s
         # The switches of a list of options differ from one to the next.
         kinds = actions[rows] if isinstance(space, Finite) else np.zeros(len(rows))
         for alike in (np.flatnonzero(kinds == kind) for kind in np.unique(kinds)):
-            integral = part.rows(alike).integral(actions[rows[alike]])
-            if integral.diverges.any():
+            same, chosen = part.rows(alike), actions[rows[alike]]
+            integral = same.integral(chosen)
+            if integral.diverges.any() or same.outgrows_tails(chosen).any():
                 raise Unbounded(DIVERGES)
             risks[rows[alike]] = defined(integral.value)
     return risks

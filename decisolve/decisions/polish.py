@@ -11,6 +11,7 @@ import itertools
 import numpy as np
 
 from decisolve.arrays import Array
+from decisolve.constraints.feasible import FeasibleSet, feasible_sets
 from decisolve.decisions.true_risk import TrueRisk
 from decisolve.posteriors.roots import find_peaks
 from decisolve.spaces import Integers, Intervals, Region
@@ -70,6 +71,45 @@ def polish(landscape: Landscape, rows: Array, actions: Array, risks: Array) -> t
     return actions, risks, steps
 
 
+def polish_constrained(landscape: Landscape, region: Region, actions: Array, risks: Array) -> tuple[Array, Array]:
+    """Improve flat actions under constraints, or of many dimensions, by SLSQP on differences of the risk."""
+    polished = [
+        _follow_slopes(landscape, feasible, np.array([row]), actions[row], risks[row])
+        for row, feasible in enumerate(feasible_sets(region))
+    ]
+    return np.array([action for action, _ in polished]), np.array([risk for _, risk in polished])
+
+
+def _follow_slopes(
+    landscape: Landscape, feasible: FeasibleSet, row: Array, start: Array, risk: float
+) -> tuple[Array, float]:
+    from scipy.optimize import Bounds, LinearConstraint, minimize
+
+    lower, upper = (np.ravel(end) for end in feasible.box())
+    unit = np.clip(upper - lower, 1e-300, landscape.true_risk.mesh.frame.span[row])
+    moves = 1e-5 * np.vstack([np.zeros(len(start)), np.eye(len(start)), -np.eye(len(start))])
+
+    def value_and_slope(point: Array) -> tuple[float, Array]:
+        points = landscape.allowed(row, (start + unit * (point + moves))[None])
+        values = np.nan_to_num((landscape(row, points)[0] - risk) / landscape.spread[row], posinf=1e10)
+        up, down = np.split(points[0, 1:], 2)
+        return values[0], np.subtract(*np.split(values[1:], 2)) / np.maximum(np.diag(up - down) / unit, 1e-300)
+
+    rows, limits = feasible.linear
+    sizes = np.abs(rows * unit).sum(axis=1) + 1e-300
+    constraints = (
+        [LinearConstraint(rows * unit / sizes[:, None], ub=(limits - rows @ start) / sizes)] if len(rows) else []
+    )
+    bounds = Bounds(np.minimum(lower - start, 0) / unit, np.maximum(upper - start, 0) / unit)
+    with np.errstate(all="ignore"):
+        found = minimize(
+            value_and_slope, 0 * start, method="SLSQP", jac=True, bounds=bounds, constraints=constraints, tol=1e-15
+        )
+    action = feasible.project((start + unit * np.nan_to_num(found.x)).reshape(feasible.shape)).ravel()
+    polished = landscape(row, action[None, None])[0, 0]
+    return (action, polished) if polished < risk else (start, risk)
+
+
 class _Newton:
     def __init__(self, landscape: Landscape, rows: Array, actions: Array, risks: Array, steps: Array) -> None:
         self.landscape, self.rows, self.actions, self.risks, self.steps = landscape, rows, actions, risks, steps
@@ -98,7 +138,10 @@ class _Newton:
         steps = self.steps[which] = 2.0 ** np.floor(np.log2(steps))
         center = np.clip(actions, lower + 2 * steps, upper - 2 * steps)
         points = self.landscape.allowed(self.rows[which], center[:, None] + steps[:, None] * _stencil(size))
-        values = self.landscape(self.rows[which], points)
+        if (center == actions).all():
+            values = np.c_[self.risks[which], self.landscape(self.rows[which], points[:, 1:])]
+        else:
+            values = self.landscape(self.rows[which], points)
         rises = values[:, 1:] - values[:, :1]
         far_down, down, up, far_up = (rises[:, k * size : (k + 1) * size] for k in range(4))
         slope, bend, far_bend = (8 * (up - down) - far_up + far_down) / 12, up + down, far_up + far_down

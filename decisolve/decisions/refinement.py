@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.decisions.polish import Landscape, polish
+from decisolve.decisions.polish import Landscape, polish, polish_constrained
 from decisolve.decisions.rivals import SAFETY, RivalSearch
 from decisolve.decisions.true_risk import DIVERGES, TrueRisk, defined, reach_of
 from decisolve.errors import DecisionError, Unbounded
@@ -20,52 +20,61 @@ from decisolve.solvers.solution import Solution
 from decisolve.spaces import Integers, Region
 
 _MOST_ROUNDS = 12
+_NUDGES = 10.0 ** np.arange(-10, 1)
 
 
 class Refinement:
-    """Solve on nodes, integrate at the answer, and lay better nodes around it, until the two agree."""
+    """Solve on nodes, integrate at the answer, and carry the action and its bound over to the integrated risk.
+
+    - Where nodes and integral agree, as for a smooth convex loss or a short sum, that is all.
+    - Otherwise the action is polished on the integrated risk.
+    - A convex risk is least where its slope is 0, so nodes that are right at that one action prove it.
+    - Any other traced loss in a few dimensions gets a search for rival optima.
+    """
 
     def __init__(self, true_risk: TrueRisk, region: Region, tol: float) -> None:
         self.true_risk, self.region, self.tol = true_risk, region, tol
         loss, mesh, space = true_risk.loss, true_risk.mesh, region.space
         self.reach = reach_of(mesh, mesh.masses)
-        discrete = true_risk.distribution.discrete
-        # A convex risk is least where its slope is 0, so nodes that are right at that one action prove it.
-        self.convex = (
-            loss.traced and not isinstance(space, Integers) and true_risk.on_nodes(mesh, self.reach).is_convex(region)
-        )
-        self.polishes = not discrete and not region.constrained and math.prod(space.shape) <= 3
+        self.discrete, self.whole = true_risk.distribution.discrete, isinstance(space, Integers)
+        # Whole actions are compared with their neighbours, at which nodes must be right too, as they are in a sum.
+        local = not self.whole or (self.discrete and not space.shape)
+        self.convex = local and true_risk.on_nodes(mesh, self.reach).is_convex(region)
+        self.small = not self.discrete and not region.constrained and math.prod(space.shape) <= 3
         self.rough = loss.has_kinks or not loss.traced
-        panels = 1 if self.convex and self.polishes else 128 if loss.traced and self.rough else 16
+        self.has_rivals = self.small and loss.traced and not self.convex
+        # Polishing makes up for coarse nodes, and no search need be more exact than the nodes are.
+        panels = 1 if self.convex and self.small else 128 if loss.has_kinks and not self.small else 32
+        self.first_tol = 1e-2 if self.has_rivals and loss.has_jumps else tol / 4
         self.mesh = mesh.with_masses_below(1 / panels)
 
     def run(self) -> tuple[Solution, Array]:
         """The solution, and the estimated error of its risks."""
         nodes, first, integral = self._first_solution()
-        size, shape = len(first.risk), first.action.shape
-        spread = np.where(integral.spread > 1e-14 * np.abs(integral.value), integral.spread, first.spread)
-        spread = np.where((spread > 0) & (spread < np.inf), spread, np.abs(integral.value) + 1e-300)
-        noise = self._noise(integral, spread)
-        actions, risks = first.action.reshape(size, -1).copy(), integral.value.copy()
+        self._refuse_retreat(nodes, first)
+        spread, each = _spread(integral, first), np.arange(len(first.risk))
+        landscape = Landscape(self.true_risk, self.region, spread + 1e-300, self._noise(integral, spread) + 1e-300)
+        actions, risks = first.action.reshape(len(each), -1).copy(), integral.value.copy()
         mismatch = np.abs(first.risk - integral.value)
-        agree = (mismatch <= 1e-12 * spread + noise) & (not self.rough or not self._summarises())
-        steps, method = np.ones_like(actions), first.method + ", on quadrature nodes"
-        landscape = Landscape(self.true_risk, self.region, spread, noise)
-        if self.polishes and not (self.convex and agree.all()):
-            actions, risks, steps = polish(landscape, np.arange(size), actions, risks)
-            method += ", polished on the integrated risk"
-        if self.polishes and not self.convex and self.true_risk.loss.traced:
+        summed = not (self.mesh.divisible & (self.mesh.masses > 1e-11)).any()
+        agree = (mismatch <= 1e-12 * spread + landscape.noise).all() and (summed or not self.rough)
+        method, bound = first.method + ", on quadrature nodes", first.lower_bound - SAFETY * mismatch
+        if self.has_rivals:
+            actions, risks, steps = polish(landscape, each, actions, risks)
             bound = RivalSearch(landscape, nodes, actions, risks, steps, self.tol).run(first)
-        elif agree.all() or (self.polishes and not self.convex):
+        elif agree:
             bound = first.lower_bound - mismatch
-        else:
-            bound, first_error = self._settle(landscape, actions, risks), SAFETY * mismatch
-            bound = bound if self.convex else np.minimum(bound, risks) - first_error
-        actions = actions.reshape(shape)
+        elif self.small:
+            actions, risks, _ = polish(landscape, each, actions, risks)
+            bound = self._settle(landscape, actions, risks) if self.convex else bound
+        elif self.convex or self.discrete:
+            bound = np.minimum(self._settle(landscape, actions, risks), np.inf if self.convex else bound)
+        elif not self.whole:
+            actions, risks = polish_constrained(landscape, self.region, actions, risks)
+        gap, actions = np.maximum(risks - bound, 0.0), actions.reshape(first.action.shape)
         if (actions != first.action).any():
-            integral = self.true_risk.integral(actions)
-            spread = np.where(integral.spread > 1e-14 * np.abs(integral.value), integral.spread, first.spread)
-        return Solution(actions, integral.value, np.minimum(bound, integral.value), spread, method), integral.error
+            integral, method = self.true_risk.integral(actions), method + ", polished on the integrated risk"
+        return Solution(actions, integral.value, integral.value - gap, _spread(integral, first), method), integral.error
 
     def _first_solution(self) -> tuple[Objective, Solution, Integral]:
         """Solve on nodes that reach as far into the tails as the loss at the answer turns out to matter."""
@@ -73,45 +82,111 @@ class Refinement:
         for turn in range(4):
             nodes = self.true_risk.on_nodes(self.mesh, self.reach)
             try:
-                solution = solve(nodes, self.region, self.tol / 4)
+                solution = solve(nodes, self.region, self.first_tol)
             except DecisionError:
                 if diverged:
                     raise Unbounded(DIVERGES) from None
                 raise
             integral = self.true_risk.integral(solution.action)
-            if turn == 0:
-                first_spread = integral.spread
-            diverged, finite = bool(integral.diverges.any()), np.isfinite(integral.value)
+            diverged = bool(integral.diverges.any())
             with np.errstate(all="ignore"):
-                missed = ~(np.abs(solution.risk - integral.value) <= 1e-12 * integral.spread)
-                if not missed.any():
+                if not self._reach_further(solution, integral, fully=turn >= 2):
                     break
-                mesh, values = integral.panels
-                amounts = (mesh.weights * np.abs(values - np.where(finite, integral.value, 0.0)[mesh.owner, None])).sum(
-                    axis=1
-                )
-                needed = reach_of(mesh, amounts, 1e-11)
-            short = ~finite | (needed[:, 0] < self.reach[:, 0]) | (needed[:, 1] > self.reach[:, 1])
-            short &= np.isfinite(self.reach).any(axis=1)
-            if not short.any():
-                break
-            with np.errstate(all="ignore"):
-                wider = np.where(finite[:, None] & (turn < 2), reach_of(mesh, amounts), [-np.inf, np.inf])
-            self.reach = np.c_[np.minimum(self.reach[:, 0], wider[:, 0]), np.maximum(self.reach[:, 1], wider[:, 1])]
-            if self.convex and not self.rough and finite.all():
-                self.mesh = mesh
-        if diverged:
+        if (
+            diverged
+            or self.true_risk.outgrows_tails(solution.action).any()
+            or self._rests_on_last_node(nodes, solution)
+        ):
             raise Unbounded(DIVERGES)
         if not np.isfinite(defined(integral.value)).all():
-            raise Unbounded(
-                "No action was found with a finite expected loss: the loss is infinite within the posterior's support."
-            )
-        if (np.isinf(self.reach).all(axis=1) & (integral.spread < 1e-100 * first_spread)).any():
-            raise Unbounded(
-                "The risk keeps falling as the action follows the posterior's tail, so no action is best. "
-                "Bound the actions, or add a cost for going too far."
-            )
+            solution = self._off_the_barrier(solution, integral)
+            integral = self.true_risk.integral(solution.action)
         return nodes, solution, integral
+
+    def _reach_further(self, solution: Solution, integral: Integral, fully: bool) -> bool:
+        """Widen the reach if the tails beyond it add to the risk, and say whether that was so."""
+        finite = np.isfinite(integral.value)
+        if finite.all() and (np.abs(solution.risk - integral.value) <= 1e-12 * integral.spread).all():
+            return False
+        mesh, values = integral.panels
+        amounts = (mesh.weights * np.abs(values - np.where(finite, integral.value, 0.0)[mesh.owner, None])).sum(axis=1)
+        needed = reach_of(mesh, amounts, 1e-11)
+        short = ~finite | (needed[:, 0] < self.reach[:, 0]) | (needed[:, 1] > self.reach[:, 1])
+        if not (short & np.isfinite(self.reach).any(axis=1)).any():
+            return False
+        wider = np.where((~finite | (short & fully))[:, None], [-np.inf, np.inf], reach_of(mesh, amounts))
+        self.reach = np.c_[np.minimum(self.reach[:, 0], wider[:, 0]), np.maximum(self.reach[:, 1], wider[:, 1])]
+        if self.convex and not self.rough and finite.all():
+            self.mesh = mesh
+        return True
+
+    def _rests_on_last_node(self, nodes: Objective, solution: Solution) -> bool:
+        """Whether an action escapes a divergent risk only because the nodes stop where the density underflows."""
+        distribution, each = self.mesh.frame.distribution, np.arange(len(self.reach))
+        endless = np.isinf(self.reach) & np.isinf(np.c_[distribution.lower, distribution.upper])
+        if not endless.any() or nodes.weights is None:
+            return False
+        weights, live = nodes.weights.copy(), nodes.weights > 0
+        for side, last in enumerate([live.argmax(axis=1), -1 - live[:, ::-1].argmax(axis=1)]):
+            weights[each, last] *= ~endless[:, side]
+        shorter = solve(replace(nodes, weights=weights), self.region, self.first_tol)
+        return bool(
+            (endless.any(axis=1) & ~(nodes.risk(shorter.action) <= solution.risk + 0.1 * solution.spread)).any()
+        )
+
+    def _off_the_barrier(self, solution: Solution, integral: Integral) -> Solution:
+        """An action that just avoids an infinite loss at every node may meet one between them, or past the last."""
+        size, space = len(solution.risk), self.region.space
+        (rows,) = np.nonzero(~np.isfinite(integral.value))
+        units = np.eye(math.prod(space.shape))
+        moves = np.concatenate([k * np.vstack([units, -units, [units.sum(0)], [-units.sum(0)]]) for k in _NUDGES])
+        landscape = Landscape(self.true_risk, self.region, np.ones(size), np.ones(size))
+        actions, span = solution.action.reshape(size, -1).copy(), self.mesh.frame.span[rows, None, None]
+        points = landscape.allowed(rows, actions[rows, None] + span * moves)
+        risks = landscape(rows, points) if self.small else np.full(points.shape[:2], np.inf)
+        # Where the support is endless, only underflow lets a barrier at its edge be passed.
+        endless = self._far_losses(rows, actions[rows], actions[rows]) == np.inf
+        if np.isinf(risks.min(axis=1)).any() or endless.any():
+            raise Unbounded(
+                "No action was found with a finite expected loss: the loss is infinite within the posterior's "
+                "support. Use a large finite penalty, or a posterior with bounds."
+            )
+        actions[rows] = points[np.arange(len(rows)), risks.argmin(axis=1)]
+        return replace(solution, action=actions.reshape(solution.action.shape))
+
+    def _refuse_retreat(self, nodes: Objective, first: Solution) -> None:
+        """Nodes have a last one, so an action can leave them all behind. It cannot leave an endless tail behind."""
+        if self.region.space.shape or self.region.constrained or not self.rough:
+            return
+        frame = self.mesh.frame
+        stride = 1e3 * np.ceil(np.abs(first.action - frame.center) + frame.span)
+        for sign, bound in ((-1, self.region.lower), (1, self.region.upper)):
+            (rows,) = np.nonzero(np.isinf(bound) & np.isinf(frame.distribution.upper - frame.distribution.lower))
+            further = (first.action + sign * stride)[rows]
+            no_worse = (
+                nodes.rows(rows).risk(further) <= (first.risk + 1e-14 * np.abs(first.risk))[rows] if len(rows) else []
+            )
+            if not np.any(no_worse):
+                continue
+            rows, further = rows[no_worse], further[no_worse]
+            here, beyond = (
+                self._far_losses(rows, further, actions) for actions in (further, further + 1e6 * sign * stride[rows])
+            )
+            if (beyond < here).any() and not (beyond > here).any():
+                raise Unbounded(
+                    "The risk keeps falling as the action follows the posterior's tail, so no action is best. "
+                    "Bound the actions, or add a cost for going too far."
+                )
+
+    def _far_losses(self, rows: Array, passed: Array, actions: Array) -> Array:
+        """The losses (r, 2) of `actions` at states far beyond the actions `passed`; NaN in a tail that ends."""
+        part = self.true_risk.rows(rows)
+        frame, sizes = part.mesh.frame, np.abs(passed).reshape(len(rows), -1).max(axis=1)
+        far = 1e3 * np.ceil(sizes + np.abs(frame.center) + frame.span)[:, None] * [-1, 1]
+        endless = np.isinf(np.c_[frame.distribution.lower, frame.distribution.upper])
+        points = np.where(endless, np.clip(far, -1e18, 1e18) if self.discrete else far, frame.center[:, None])
+        losses = part.losses(actions.reshape((-1, *self.region.space.shape)), np.arange(len(rows)), points)
+        return np.where(endless, losses, np.nan)
 
     def _settle(self, landscape: Landscape, actions: Array, risks: Array) -> Array:
         """Solve again on nodes graded around the switches of the best actions, which are improved in place."""
@@ -120,17 +195,17 @@ class Refinement:
         for _ in range(_MOST_ROUNDS):
             part, best = self.true_risk.rows(rows), actions[rows].reshape(shape)
             mesh = replace(part, mesh=self.mesh.rows(rows)).integral(best).panels[0]
-            nodes = part.on_nodes(_graded(part, mesh, best, 2 if self.polishes else 10), self.reach[rows])
+            nodes = part.on_nodes(_graded(part, mesh, best, 2 if self.small else 10), self.reach[rows])
             solution = solve(nodes, self.region.rows(rows), self.tol / 4)
             on_nodes = nodes.risk(best)
             bound[rows] = solution.lower_bound + risks[rows] - on_nodes
             gains = on_nodes - solution.risk > landscape.noise[rows] + 1e-13 * landscape.spread[rows]
-            tried = gains | (not self.polishes)
+            tried = gains | (not self.small)
             rows, found, gains = rows[tried], solution.action.reshape(len(best), -1)[tried], gains[tried]
             if not len(rows):
                 break
             values = landscape(rows, found[:, None])[:, 0]
-            if self.polishes:
+            if self.small:
                 found, values, _ = polish(landscape, rows, found, values)
             better = values <= risks[rows] + landscape.noise[rows]
             gains &= values < risks[rows]
@@ -140,11 +215,6 @@ class Refinement:
                 break
         return bound
 
-    def _summarises(self) -> bool:
-        """Whether some node within reach stands for more than its own value."""
-        mesh = self.mesh
-        return bool((mesh.divisible & (mesh.masses > 1e-11)).any())
-
     def _noise(self, integral: Integral, spread: Array) -> Array:
         """How much rounding, and the search for a black box's switches, make the integrated risk jitter."""
         frame = self.true_risk.mesh.frame
@@ -152,6 +222,12 @@ class Refinement:
         return 2e-15 * np.abs(integral.value) + np.maximum(
             share * spread, np.where(integral.error > 1e-9 * spread, integral.error / 100, 0)
         )
+
+
+def _spread(integral: Integral, on_nodes: Solution) -> Array:
+    """The spread of the loss. A loss that is the same at every state and nearby action has only its rounding."""
+    size = np.abs(integral.value)
+    return np.where(integral.spread > 1e-14 * size, integral.spread, np.fmax(on_nodes.spread, 1e-8 * size))
 
 
 def _graded(true_risk: TrueRisk, mesh: Mesh, actions: Array, depth: int) -> Mesh:

@@ -15,6 +15,7 @@ import numpy as np
 from decisolve.arrays import Array
 from decisolve.decisions.polish import Landscape, polish
 from decisolve.errors import DecisionError
+from decisolve.posteriors.roots import find_roots
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.route import solve
 from decisolve.solvers.solution import Solution
@@ -23,8 +24,9 @@ from decisolve.spaces import Intervals, Region
 SAFETY = 3.0
 _MOST_ROUNDS = 8
 _MOST_BOXES = 32
-_RUNGS = 2.0 ** np.arange(13)
-_MOST_LADDERS = 6
+_RUNGS = 2.0 ** np.arange(8)
+_MOST_LADDERS = 8
+_SWITCH_POINTS = 129
 _SCAN_POINTS = {1: 17, 2: 7, 3: 5}
 
 
@@ -74,7 +76,7 @@ class RivalSearch:
             boxes = boxes.take(~settled)
             if not len(boxes.owner):
                 break
-        bound = np.where(np.isfinite(first.lower_bound), self.risks - landscape.noise, -np.inf)
+        bound = np.where(np.isfinite(first.lower_bound), self.risks, -np.inf)
         for part in [*finished, boxes]:
             np.minimum.at(bound, part.owner, part.bound - SAFETY * self.error[part.owner])
         return np.maximum(bound, first.lower_bound - SAFETY * self.error)
@@ -101,7 +103,7 @@ class RivalSearch:
         box, axis, sign = (part.ravel() for part in np.meshgrid(range(count), range(size), [-1, 1], indexing="ij"))
         owner, start = boxes.owner[box], boxes.action[box, axis]
         limit = np.where(sign < 0, boxes.lower[box, axis], boxes.upper[box, axis])
-        first = np.maximum(self.steps[owner, axis], 4 * np.spacing(np.abs(start)))
+        first = np.maximum(self.steps[owner, axis] * (1 if self.landscape.whole else 32), 4 * np.spacing(np.abs(start)))
         distances = first[:, None] * np.ravel(_RUNGS * (2 * _RUNGS[-1]) ** np.arange(_MOST_LADDERS)[:, None])
         places = np.clip(
             start[:, None] + sign[:, None] * distances, boxes.lower[box, axis, None], boxes.upper[box, axis, None]
@@ -138,6 +140,36 @@ class RivalSearch:
             boxes.owner, points, self._measured(boxes.owner, points), ((best < low) | (best > high)).any(axis=1)
         )
 
+        for axis in range(size * (not self.landscape.whole)):
+            self._try_switches(boxes.owner, np.clip(self.actions[boxes.owner], low, high), axis, low, high)
+
+    def _try_switches(self, owner: Array, center: Array, axis: int, low: Array, high: Array) -> None:
+        """Try both sides of each switch in the action alone: integration does not smooth it, and a scan may miss it."""
+        true_risk, shape = self.landscape.true_risk, self.landscape.space.shape
+
+        def moved(rows: Array, places: Array) -> Array:
+            points = np.repeat(center[rows, None], places.shape[1], axis=1)
+            points[..., axis] = places
+            return points
+
+        def levels(rows: Array, places: Array) -> Array:
+            """(switches, r, k, 2), at two states."""
+            each, frame = np.repeat(owner[rows], places.shape[1]), true_risk.mesh.frame
+            states = frame.center[each, None] + frame.span[each, None] * np.array([0.0, 0.37])
+            actions = moved(rows, places).reshape((-1, 1, *shape))
+            return true_risk.loss.switches(actions, states, true_risk.params_of(each)).reshape((-1, *places.shape, 2))
+
+        places = np.linspace(low[:, axis], high[:, axis], _SWITCH_POINTS, axis=1)
+        found = levels(np.arange(len(owner)), places)
+        alone = (found[..., 0] == found[..., 1]).all(axis=2, keepdims=True)
+        which, rows, place = np.nonzero(alone & (np.abs(np.diff(np.sign(found[..., 0]), axis=2)) > 0))
+        if len(rows):
+            sides = np.array([place, place + 1])
+            level = lambda brackets, x: levels(rows[brackets], x)[which[brackets], np.arange(len(brackets)), :, 0]
+            points = moved(rows, np.transpose(find_roots(level, *places[rows, sides], *found[which, rows, sides, 0])))
+            # With several axes the others may have to adapt before the switch pays.
+            self._consider(owner[rows], points, self.landscape(owner[rows], points), always=center.shape[1] > 1)
+
     def _consider(self, owner: Array, points: Array, risks: Array, always: Array | bool) -> None:
         """Polish the best of each row of points if it beats the action in hand, or `always`."""
         beats = risks.min(axis=1) < (self.risks - self.landscape.noise)[owner]
@@ -172,7 +204,7 @@ class RivalSearch:
         if not count:
             return boxes
         region = Region(space, boxes.lower.reshape((count, *space.shape)), boxes.upper.reshape((count, *space.shape)))
-        tol = np.clip((self.error / self.landscape.spread)[boxes.owner].min() / 2, self.tol / 4, 1e-3)
+        tol = np.clip((self.error / self.landscape.spread)[boxes.owner].min(), self.tol / 4, 1e-2)
         try:
             solution = solve(self.nodes.rows(boxes.owner), region, tol)
         except DecisionError:

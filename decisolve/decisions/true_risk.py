@@ -21,7 +21,8 @@ from decisolve.spaces import Space
 
 # The solvers do not see a tail that holds less than this share of the mass, and of the loss.
 _TAIL_SHARE = 1e-14
-_PANELS_AT_ONCE = 2**14
+_PANELS_AT_ONCE = 2**12
+_DOUBLINGS = 2.0 ** np.arange(36)
 
 DIVERGES = (
     "The expected loss is not finite: far into a tail the loss grows faster than the density falls (or past what "
@@ -74,7 +75,7 @@ class TrueRisk:
     def rows(self, rows: Array) -> TrueRisk:
         """Some of the problems, which may repeat."""
         return replace(
-            self, distribution=self.distribution.rows(rows), params=self._params(rows), mesh=self.mesh.rows(rows)
+            self, distribution=self.distribution.rows(rows), params=self.params_of(rows), mesh=self.mesh.rows(rows)
         )
 
     def integral(self, actions: Array) -> Integral:
@@ -83,11 +84,28 @@ class TrueRisk:
 
     def losses(self, actions: Array, rows: Array, points: Array) -> Array:
         """The loss of each problem's action, for the problems `rows` at points (r, n) of the mesh."""
-        return self.loss.values(take_rows(actions, rows)[:, None], self.states(rows, points), self._params(rows))
+        return self.loss.values(take_rows(actions, rows)[:, None], self.states(rows, points), self.params_of(rows))
 
     def switches(self, actions: Array, rows: Array, points: Array) -> Array:
         """Its switches (m, r, n), in the same way."""
-        return self.loss.switches(take_rows(actions, rows)[:, None], self.states(rows, points), self._params(rows))
+        return self.loss.switches(take_rows(actions, rows)[:, None], self.states(rows, points), self.params_of(rows))
+
+    def outgrows_tails(self, actions: Array) -> Array:
+        """Where the loss grows exponentially into a tail that falls more slowly, however far out the two cross."""
+        frame, found = self.mesh.frame, np.zeros(self.mesh.size, dtype=bool)
+        for sign, end in ((-1, frame.distribution.lower), (1, frame.distribution.upper)):
+            points = frame.center[:, None] + sign * frame.span[:, None] * _DOUBLINGS
+            (rows,) = np.nonzero(np.isinf(end))
+            if len(rows):
+                rows = rows[frame.distribution.rows(rows).log_density(points[rows, -1:])[:, 0] > -1e-4 * _DOUBLINGS[-1]]
+            if len(rows):
+                with np.errstate(all="ignore"):
+                    sizes = np.log(np.abs(self.losses(actions, rows, points[rows])))
+                    overflow = (~(sizes < np.inf)).argmax(axis=1)
+                    last = np.take_along_axis(sizes, np.maximum(overflow[:, None] + [-3, -2, -1], 0), axis=1)
+                    growth = np.diff(last, axis=1)
+                found[rows] |= (last[:, 2] > 200) & (growth[:, 0] > 10) & (growth[:, 1] > 1.9 * growth[:, 0])
+        return found
 
     def risks(self, rows: Array, actions: Array) -> Array:
         """The risks (r, k) of several actions (r, k, *shape) for each of `rows`; inf where there is none."""
@@ -113,7 +131,8 @@ class TrueRisk:
         states = self.distribution.rows(rows).from_integers(points)
         return states.astype(np.int64) if self.whole else states
 
-    def _params(self, rows: Array) -> Params:
+    def params_of(self, rows: Array) -> Params:
+        """The parameters of some of the problems."""
         return {name: take_rows(values, rows) for name, values in self.params.items()}
 
 

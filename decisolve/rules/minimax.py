@@ -82,7 +82,7 @@ def _integrated_afresh(game: Game, stage: Stage) -> Outcome:
     """Check the fixed quadrature of a table against adaptive integration, and use that wherever they differ."""
     table, play, policy = stage.table, stage.play, policy_of(game, stage)
     curve = RiskCurve(game.scorer, game.model, policy)
-    count = 24 if game.laws.continuous == 1 else 4
+    count = 12 if game.laws.continuous == 1 else 4
     rows = np.unique([*_heaviest(play.prior, count), *table.thetas.spread_out(count), play.risks.argmax()])
     values, errors = curve(table.thetas[rows])
     mismatch = float(np.abs(values - table.offsets[rows] - play.risks[rows]).max())
@@ -157,13 +157,16 @@ def least_favourable(game: Game, stage: Stage) -> Atoms:
     """The prior without the traces that an interior solution leaves, and with each cluster of a range made one atom."""
     play, thetas = stage.play, stage.table.thetas
     full = Atoms.of(thetas, play.prior)
+    if game.box is None and play.smooth:
+        idle = (play.prior < 1e-9 * play.prior.max()) & (play.risks < play.bayes_risk - 1e-7 * play.spread)
+        return Atoms.of(thetas, play.prior * ~idle)
 
     def value(atoms: Atoms) -> float:
         return game.table_at(stage.grid, atoms.thetas).reply(atoms.weights)[1]
 
     def reweighted(atoms: Atoms) -> Atoms:
         # Where the Bayes rule is not unique the Bayes risk has a ridge, which a small change of weight falls off.
-        if not play.method.startswith("linear") or len(atoms.thetas) > 32 or game.scorer.options is None:
+        if len(atoms.thetas) > 32 or game.scorer.options is None:
             return atoms
         table = game.table_at(stage.grid, atoms.thetas)
         return Atoms.of(atoms.thetas, mixed_play(table, np.arange(len(atoms.thetas)), game.tol, Budget()).prior)

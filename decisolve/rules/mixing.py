@@ -54,7 +54,7 @@ def mixed_play(
         target = goal(tol, spread, value)
         choice = restricted.simplest(mixes, prior, reply, target / 4)
         risks = table.risks(choice)
-        play = Play(choice, risks, prior, value, lower_bound, spread, "linear program over mixed rules")
+        play = Play(choice, risks, prior, value, lower_bound, spread, smooth=False)
         gap = _objective(risks, floor) - value
         stalled = 0 if gap < 0.95 * best_gap else stalled + 1
         if best is None or gap < best_gap:

@@ -44,7 +44,7 @@ def _play(table: Table, prior: Array, spread: float) -> Play:
     prior, rows = prior / prior.sum(), np.flatnonzero(prior)
     actions, bayes_risk, lower_bound = table.columns(rows).reply(prior[rows])
     choice = Choice.pure(actions)
-    return Play(choice, table.risks(choice), prior, bayes_risk, lower_bound, spread, "Newton's method on the prior")
+    return Play(choice, table.risks(choice), prior, bayes_risk, lower_bound, spread, smooth=True)
 
 
 class _Climb:
@@ -135,7 +135,7 @@ class _Climb:
             probabilities = self.replies.table.probabilities
             level = (probabilities @ prior / (probabilities.sum(axis=1) + 1e-300)) @ probabilities
             self.barrier = 0.05 * min(self.barrier, products / len(prior))
-            barrier = np.maximum(self.barrier, target / 30 * level)
+            barrier = np.maximum(self.barrier, target * level)
             correction = np.zeros(len(prior))
         else:
             d_prior = step(reply.risks - value)[0]

@@ -193,7 +193,7 @@ class Problem:
             ),
             criterion=criterion,
             searched=game.box is not None,
-            method=play.method,
+            method="Newton's method on the prior" if play.smooth else "linear programs over mixed rules",
         )
 
     def admissibility(self, rule: Any, thetas: Any) -> Admissibility:

@@ -28,7 +28,7 @@ class Play:
         bayes_risk: The least average of `risks` under `prior` that any rule was found to have.
         lower_bound: The same, as far as it is proven.
         spread: The scale of the loss, which gaps are measured against.
-        method: The route taken, in words.
+        smooth: Whether Newton's method found it, so that the Bayes rule is unique.
     """
 
     choice: Choice
@@ -37,7 +37,7 @@ class Play:
     bayes_risk: float
     lower_bound: float
     spread: float
-    method: str
+    smooth: bool
 
     @property
     def gap(self) -> float:
