@@ -32,8 +32,9 @@ def read_by(loss: Loss, sample: Sample, space: Space, example: Any, params: Para
 
 def _needed(loss: Loss, actions: Array, example: dict[Any, Array], params: Params) -> frozenset[Any]:
     """Hand the loss only the variables that it asks for. If that changes its values, it needs them all."""
-    expected, names = loss.values(actions, example, params), []
-    blank = {object(): np.zeros(expected.shape)}
+    expected = loss.values(actions, example, params)
+    names: list[Any] = []
+    blank: dict[Any, Array] = {object(): np.zeros(expected.shape)}
     while np.isfinite(expected).any():
         try:
             found = loss.values(actions, blank | {name: example[name] for name in names}, params)
