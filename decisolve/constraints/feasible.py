@@ -122,7 +122,7 @@ class FeasibleSet:
         # The solver's answer may be a hair outside, so it is drawn towards the interior, as little as will do.
         found = self._nearest_curved(point)
         near = self.nearest_linear(point if found is None else found.point)
-        if self.holds(self.interior):
+        if self.has_interior:
             return self.retract(near)
         if self.cones.holds(near, 1e-9):
             return near
@@ -134,7 +134,7 @@ class FeasibleSet:
         if self.holds(point):
             return point
         inside = self.interior
-        if not self.holds(inside):
+        if not self.has_interior:
             return self.nearest(point)
         found, low, high = inside, -14.0, 0.0
         # The share of the way is bisected by its logarithm, since it is often only rounding that must be undone.
@@ -158,6 +158,11 @@ class FeasibleSet:
             if found is not None:
                 middle = found.point
         return self.nearest_linear(middle)
+
+    @cached_property
+    def has_interior(self) -> bool:
+        """Whether `interior` is feasible, which it may miss by rounding when the cones leave no room."""
+        return self.holds(self.interior)
 
     def separate(self, point: Array) -> tuple[Array, Array] | None:
         """A proven row (A, b) that cuts `point` off from the cones, now also in `linear`; None if it is inside."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from decisolve.arrays import Array
+from decisolve.blocks import checkpoint
 from decisolve.constraints import FeasibleSet
 from decisolve.constraints.duality import dual_bound
 from decisolve.solvers.failures import no_minimum
@@ -54,6 +55,7 @@ class Bundle:
         streak, stalled, promised = 0, 0, np.inf
         while self._budget > 0:
             self._budget -= 1
+            checkpoint()
             step = self._step()
             if step is None or step.decrease <= max(4 * self.noise, enough * self.unit):
                 # A heavy penalty also makes the promise small, so it is lightened before the promise is believed.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from decisolve.constraints import FeasibleSet, feasible_sets
 from decisolve.solvers.bundle import Bundle
 from decisolve.solvers.entrywise import solve_entrywise, splits_by_entry
 from decisolve.solvers.failures import no_finite_risk
+from decisolve.solvers.newton import solve_by_newton, suits_newton
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.outer_approximation import WholeSearch, solve_piecewise
 from decisolve.solvers.solution import Solution
@@ -21,23 +23,34 @@ from decisolve.threads import one_blas_thread
 
 
 def solve_convex_vector(objective: Objective, region: Region, tol: float) -> Solution:
-    """Solve each problem of a block whose loss is proven convex over the region's bounds."""
+    """Solve each problem of a block whose loss is proven convex over the region's bounds.
+
+    Two methods take the whole block at once: one for short sums over the entries, one for small smooth problems.
+    Each problem that they leave unproven is then solved on its own, by the bundle method and linear programs.
+    """
     with np.errstate(all="ignore"):
-        if not splits_by_entry(objective, region):
-            return _solve_each(objective, region, tol)
-        solution = solve_entrywise(objective, region)
-        done = solution.certified(tol)
-        if isinstance(region.space, Intervals):
-            done &= solution.action[:, 0] <= solution.action[:, 1]
-        if not len(left := np.flatnonzero(~done)):
-            return solution
-        solution = replace(solution, risk=np.where(done, solution.risk, np.inf))
-        return solution.improved(left, _solve_each(objective.rows(left), region.rows(left), tol))
+        if splits_by_entry(objective, region):
+            quick, sets = solve_entrywise(objective, region), feasible_sets(region)
+            if isinstance(region.space, Intervals):
+                quick = replace(quick, risk=np.where(quick.action[:, 0] <= quick.action[:, 1], quick.risk, np.inf))
+        else:
+            sets = feasible_sets(region)
+            first = next(sets)
+            sets = itertools.chain([first], sets)
+            if not suits_newton(objective, region, first):
+                return _solve_each(objective, region, enumerate(sets), tol)
+            quick = solve_by_newton(objective, region, first, tol)
+        left = ~quick.certified(tol)
+        if not left.any():
+            return quick
+        problems = itertools.compress(enumerate(sets), left)
+        return quick.improved(np.flatnonzero(left), _solve_each(objective, region, problems, tol))
 
 
-def _solve_each(objective: Objective, region: Region, tol: float) -> Solution:
+def _solve_each(
+    objective: Objective, region: Region, problems: Iterable[tuple[int, FeasibleSet]], tol: float
+) -> Solution:
     with one_blas_thread():
-        problems = enumerate(feasible_sets(region))
         return Solution.join([_solve(objective.rows([i]), region.rows([i]), feasible, tol) for i, feasible in problems])
 
 
@@ -84,7 +97,7 @@ def _guesses(feasible: FeasibleSet, objective: Objective) -> Iterator[list[Array
     """The likely starts, then ever wilder ones for a loss with a small domain."""
     size = len(feasible.lower)
     means = [np.nanmean(draws, axis=0) * np.ones(size) for draws in draws_like_action(objective, size)]
-    inside = feasible.interior if feasible.holds(feasible.interior) else feasible.point
+    inside = feasible.interior if feasible.has_interior else feasible.point
     likely = [inside, *(feasible.nearest(mean) for mean in means[:3] if np.isfinite(mean).all())]
     # A loss often has an infinite slope on the bounds, so the search starts off them.
     on_bound = lambda point: ((point == feasible.lower) | (point == feasible.upper)).any()

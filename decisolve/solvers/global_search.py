@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from decisolve.arrays import Array
+from decisolve.blocks import checkpoint
 from decisolve.constraints import FeasibleSet, feasible_sets
 from decisolve.solvers.bundle import EPSILON
 from decisolve.solvers.cutting_planes import draws_like_action
 from decisolve.solvers.failures import no_finite_risk, no_minimum
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.proximal import Metric, proximal_step
+from decisolve.solvers.recession import FARTHEST
 from decisolve.solvers.solution import Solution
 from decisolve.spaces import Region
 
@@ -37,28 +40,37 @@ class _Search:
         self.objective, self.feasible = objective, feasible
         self.lower, self.upper = (np.ravel(end) for end in feasible.box())
         self.best, self.risk = feasible.point, np.inf
+        self.searched = False
         self.random = np.random.default_rng(0)
 
     def run(self) -> Array:
-        low, high = self._first_box()
-        for _ in range(WIDENINGS):
-            self._evolve(low, high)
-            self._polish(np.maximum(high - low, 4 * np.spacing(np.abs(self.best))))
-            margin = 0.02 * (high - low)
-            outside = ((self.best <= low + margin) & (low > self.lower)) | (
-                (self.best >= high - margin) & (high < self.upper)
-            )
-            if not outside.any() or not self._falls_outwards(low, high):
-                break
-            width = np.where(outside, 3 * np.maximum(high - low, np.abs(self.best - low)), 0.0)
-            low = np.maximum(np.minimum(low, self.best - width), self.lower)
-            high = np.minimum(np.maximum(high, self.best + width), self.upper)
+        self.offer(self.feasible.point[None])
+        if np.isfinite(self.upper - self.lower).all():
+            self._search(self.lower, self.upper)
+        for draws in draws_like_action(self.objective, len(self.best))[:2]:
+            low, middle, high = np.nanquantile(draws, [0.001, 0.5, 0.999], axis=0) * np.ones(len(self.best))
+            width = np.where(high > low, high - low, np.abs(middle) + (middle == 0))
+            low, high = self._moved_inside(low - 0.25 * width, high + 0.25 * width)
+            # Bounds that are not much wider than the draws have been searched finely enough.
+            if (high - low < 0.2 * (self.upper - self.lower)).any():
+                self.offer(self.feasible.project(middle).reshape(1, -1))
+                self._search(low, high)
+        # The action need not be in the units of the draws, so every power of ten is sampled too.
+        found = None
+        for power in sorted(range(-9, 13), key=abs):
+            before, side = self.risk, np.full(len(self.best), 10.0**power)
+            box = self._moved_inside(-side, side)
+            self.offer(self.random.uniform(*box, (4, len(side))))
+            found = box if self.risk < before else found
+        if found is not None or not self.searched:
+            self._search(*(found or self._moved_inside(self.best - 10, self.best + 10)))
         if self.risk == np.inf:
             raise no_finite_risk(self.objective, self.best.reshape(1, *self.feasible.shape))
         return self.best
 
     def risks(self, points: Array) -> Array:
         """The risk at each flat action; inf where it is NaN."""
+        checkpoint()
         risks = self.objective.risks(points.reshape(-1, *self.feasible.shape))
         if (risks == -np.inf).any():
             raise no_minimum(self.best)
@@ -78,30 +90,27 @@ class _Search:
             self.best, self.risk = points[np.argmin(risks)], float(risks.min())
         return risks
 
-    def _first_box(self) -> tuple[Array, Array]:
-        """The bounds where they are finite; elsewhere a range around the draws, or around the best power of ten."""
-        size, bounded = len(self.best), np.isfinite(self.lower) & np.isfinite(self.upper)
-        boxes = [(-(10.0**power) * np.ones(size), 10.0**power * np.ones(size)) for power in range(-9, 13)]
-        likely = [boxes[10]]
-        for draws in draws_like_action(self.objective, size):
-            low, middle, high = np.nanquantile(draws, [0.001, 0.5, 0.999], axis=0) * np.ones(size)
-            width = np.where(high > low, high - low, np.abs(middle) + (middle == 0))
-            likely.insert(-1, (low - 0.25 * width, high + 0.25 * width))
-            self.offer(self.feasible.project(middle).reshape(1, size))
-        self.offer(self.feasible.point[None])
-        found = likely[0]
-        # A later box displaces an earlier one only by holding a better action.
-        for low, high in [] if bounded.all() else likely + boxes:
-            before, shift = self.risk, np.clip(low / 2 + high / 2, self.lower, self.upper) - (low / 2 + high / 2)
-            shift = np.where((high < self.lower) | (low > self.upper), shift, 0.0)
-            low, high = np.maximum(low + shift, self.lower), np.minimum(high + shift, self.upper)
-            self.offer(self.random.uniform(low, high, (4, size)))
-            if self.risk < before or found is likely[0] is not None and before == np.inf:
-                found = low, high
-        low, high = np.minimum(found[0], self.best), np.maximum(found[1], self.best)
-        return np.where(bounded, self.lower, np.maximum(low, self.lower)), np.where(
-            bounded, self.upper, np.minimum(high, self.upper)
-        )
+    def _moved_inside(self, low: Array, high: Array) -> tuple[Array, Array]:
+        """A box cut to the bounds, after sliding it to them if it lies outside."""
+        shift = np.where(high <= self.lower, self.lower - low, np.where(low >= self.upper, self.upper - high, 0.0))
+        return np.clip(low + shift, self.lower, self.upper), np.clip(high + shift, self.lower, self.upper)
+
+    def _search(self, low: Array, high: Array) -> None:
+        """Evolve and polish in a box, widening it while the best action is pushed against its edge."""
+        self.searched = True
+        for _ in range(WIDENINGS):
+            before = self.risk
+            self._evolve(low, high)
+            self._polish(np.maximum(high - low, 4 * np.spacing(np.abs(self.best))))
+            margin = 0.02 * (high - low)
+            below = (self.best <= low + margin) & (low > self.lower)
+            outside = below | ((self.best >= high - margin) & (high < self.upper))
+            if not (outside.any() and self.risk < before):
+                break
+            self._follow(self.best - (low / 2 + high / 2), outside)
+            width = np.where(outside, 3 * np.maximum(high - low, np.abs(self.best - low)), 0.0)
+            low = np.maximum(np.minimum(low, self.best - width), self.lower)
+            high = np.minimum(np.maximum(high, self.best + width), self.upper)
 
     def _evolve(self, low: Array, high: Array) -> None:
         from scipy.optimize import differential_evolution
@@ -122,6 +131,7 @@ class _Search:
             start[1::4] = (np.array(near) - low) / width
         start[0] = (self.best - low) / width
         failure: list[Exception] = []
+        medians: list[float] = []
 
         def energies(points: Array) -> Array:
             # scipy would replace the user's own ValueError or TypeError with a message of its own.
@@ -131,9 +141,12 @@ class _Search:
                 failure.append(error)
                 return energies(points)
 
-        def settled(intermediate_result: Array) -> bool:
-            crowd = intermediate_result.population  # type: ignore[attr-defined]
-            return bool(failure) or np.ptp(crowd, axis=0).max() < 1e-3
+        def settled(intermediate_result: Any) -> bool:
+            # Once the population shares one dip, the polish finds its floor far sooner.
+            risks = intermediate_result.population_energies
+            medians.append(np.median(risks))
+            level = np.quantile(risks, 0.9) - risks.min() < 1e-3 * (medians[0] - risks.min()) < np.inf
+            return bool(failure) or level or np.ptp(intermediate_result.population, axis=0).max() < 1e-3
 
         differential_evolution(
             energies,
@@ -151,30 +164,26 @@ class _Search:
         if failure:
             raise failure[0]
 
-    def _falls_outwards(self, low: Array, high: Array) -> bool:
-        """Follow the ray from the middle of the box through the best action for as long as the risk falls."""
-        start, first = self.best, self.risk
-        at_edge = np.abs(start - (low / 2 + high / 2)) >= 0.48 * (high - low)
-        travel = start - (low / 2 + high / 2)
-        for direction in (travel, np.where(at_edge, travel, 0.0)):
-            for power in range(0, 100, 2):
-                before = self.risk
-                self.offer((start + 2.0**power * direction)[None])
-                if not self.risk < before:
-                    break
-            else:
-                raise no_minimum(self.best)
-        if np.max(np.abs(self.best)) > 1e80:
-            raise no_minimum(self.best)
-        inner = self.risks(np.clip(start - 0.02 * travel, self.lower, self.upper)[None])[0]
-        return self.risk < first or inner > first or first == np.inf
+    def _follow(self, travel: Array, outside: Array) -> None:
+        """Go on along `travel`, and along its entries that left the box, for as long as the risk falls."""
+        for direction in (travel, *np.diag(travel)[outside]):
+            start, before = self.best, np.inf
+            while self.risk < before:
+                if np.abs(self.best).max() > FARTHEST:
+                    raise no_minimum(self.best)
+                before, direction = self.risk, 4 * direction
+                self.offer((start + direction)[None])
 
     def _polish(self, width: Array) -> None:
-        if self.risk == np.inf:
-            return
-        if not self.feasible.whole:
-            self._descend(width)
-        self._poll(width)
+        """Descend and poll, on finer scales while the poll shows that the descent's scale was too coarse."""
+        for _ in range(3 if self.risk < np.inf else 0):
+            if not self.feasible.whole:
+                self._descend(width)
+            before = self.risk
+            self._poll(width)
+            if self.feasible.whole or self.risk == before:
+                break
+            width = 1e-4 * width
 
     def _descend(self, width: Array) -> None:
         """Quasi-Newton steps within the constraints, on autodiff slopes or on central differences."""

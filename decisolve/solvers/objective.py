@@ -81,13 +81,13 @@ class Objective:
     def risk_and_slope(self, action: Array) -> tuple[float, Array]:
         """The risk of a single problem and its gradient."""
         checkpoint()
-        risk, slope = call_compiled(_risk_and_slope, self.traced.graph, np.asarray(action, float), *self._padded)
+        risk, slope = call_compiled(_risk_and_slope, self.traced.graph, np.asarray(action, float), *self.padded)
         return float(risk), slope
 
     def curvature(self, action: Array) -> Array:
         """The Hessian of the risk of a single problem, over the flattened action."""
         action = np.asarray(action, float)
-        return call_compiled(_curvature, self.traced.graph, action, *self._padded).reshape(action.size, -1)
+        return call_compiled(_curvature, self.traced.graph, action, *self.padded).reshape(action.size, -1)
 
     def is_convex(self, region: Region) -> bool:
         """Whether every problem is proven convex in the action, within the bounds of `region`."""
@@ -148,7 +148,7 @@ class Objective:
         return found
 
     @cached_property
-    def _padded(self) -> tuple[dict[str, Any], Array]:
+    def padded(self) -> tuple[dict[str, Any], Array]:
         """The inputs and weights of a single problem, padded with draws of weight 0 to a size that others share."""
         live = slice(None) if self.weights is None else np.flatnonzero(self.weights[0])
         weights = np.full(self.count, 1 / self.count) if self.weights is None else self.weights[0, live]

@@ -8,6 +8,7 @@ import itertools
 import numpy as np
 
 from decisolve.arrays import Array
+from decisolve.blocks import checkpoint
 from decisolve.constraints.duality import LinearProgram
 from decisolve.solvers.bundle import EPSILON, Bundle
 
@@ -71,8 +72,8 @@ class OuterModel:
         return added if finite.all() else added + self.add_tangents(point, heights, 1e-3 * self.unit)
 
     def solve(self, lower: Array, upper: Array, radius: float) -> tuple[Array, Array] | None:
-        """The action and the heights at the model's minimum over a box, at most `radius` scaled units from its nearest
-        point to the origin."""
+        """The action and heights at the model's minimum over the part of a box within `radius` units of the origin."""
+        checkpoint()
         near = np.clip(self.origin, lower, upper)
         inner = np.maximum(lower, near - radius * self.scale), np.minimum(upper, near + radius * self.scale)
         box = self._box(*inner)

@@ -12,7 +12,7 @@ from decisolve.arrays import Array
 from decisolve.constraints import FeasibleSet
 from decisolve.losses.compiling import call_compiled
 from decisolve.losses.evaluation import evaluate
-from decisolve.losses.graph import ACTION, Graph, subgraph
+from decisolve.losses.graph import ACTION, Graph
 from decisolve.losses.separability import FACTORS, by_entry, is_piecewise_linear
 from decisolve.losses.slopes import reverse_backend
 from decisolve.solvers.failures import no_minimum
@@ -31,13 +31,6 @@ class Tangents:
         self.separable = by_entry(self._graph) is not None
         self.piecewise_linear = is_piecewise_linear(self._graph)
         self.has_kinks = objective.loss.has_kinks
-        # Where an equality picks a limiting value, as 0 log 0 = 0, autodiff gives 0 for a slope that is infinite.
-        tests = tuple(i for i, step in enumerate(self._graph.steps) if step.op == "eq" and self._graph.on_action[i])
-        self._tests = subgraph(self._graph, tests) if tests else None
-        if tests:
-            anywhere = np.random.default_rng(0).uniform(size=len(self._pinned))
-            self._always_equal = self._equalities(np.where(self._pinned, feasible.lower, anywhere))
-        self.separable &= not tests
 
     def risk(self, point: Array) -> float:
         """The risk alone."""
@@ -49,8 +42,7 @@ class Tangents:
         if risk == -np.inf:
             raise no_minimum(point)
         slope = np.where(self._pinned, 0.0, slope.ravel())
-        at_limit = self._tests is not None and self._equalities(point) > self._always_equal
-        return (risk if risk < np.inf and np.abs(slope).max() < STEEPEST and not at_limit else np.inf), slope
+        return (risk if risk < np.inf and np.abs(slope).max() < STEEPEST else np.inf), slope
 
     def by_entry(self, point: Array) -> tuple[Array, Array]:
         """Each entry's part of a separable risk, up to a constant, and its slope."""
@@ -75,13 +67,8 @@ class Tangents:
         moment = np.diag(np.einsum("ij,ij->i", slopes, slopes)) if self.separable else slopes @ slopes.T
         return float(deviation), np.where(self._pinned | self._pinned[:, None], 0.0, moment)
 
-    def _equalities(self, point: Array) -> float:
-        assert self._tests is not None
-        objective, action = self._objective, point.reshape(1, 1, *self._shape)
-        return sum(test.sum() for test in objective.traced.run(self._tests, action, objective.states, objective.params))
-
     def _arguments(self, point: Array) -> tuple[Any, ...]:
-        return point.reshape(self._shape), *self._objective._padded
+        return point.reshape(self._shape), *self._objective.padded
 
 
 def _losses(graph: Graph, actions: Any, inputs: dict[str, Any], weights: Any) -> Any:
