@@ -121,14 +121,17 @@ class Refinement:
         return True
 
     def _rests_on_last_node(self, nodes: Objective, solution: Solution) -> bool:
-        """Whether an action escapes a divergent risk only because the nodes stop where the density underflows."""
-        distribution, each = self.mesh.frame.distribution, np.arange(len(self.reach))
-        endless = np.isinf(self.reach) & np.isinf(np.c_[distribution.lower, distribution.upper])
+        """Whether an action escapes a divergent risk only because the nodes stop somewhere."""
+        mesh, distribution = self.true_risk.mesh, self.mesh.frame.distribution
+        losses = self.true_risk.losses(solution.action, mesh.owner, mesh.nodes)
+        overflows = mesh.total((~np.isfinite(losses) & (mesh.weights > 0)).any(axis=1)) > 0
+        endless = (np.isinf(self.reach) | overflows[:, None]) & np.isinf(np.c_[distribution.lower, distribution.upper])
         if not endless.any() or nodes.weights is None:
             return False
-        weights, live = nodes.weights.copy(), nodes.weights > 0
-        for side, last in enumerate([live.argmax(axis=1), -1 - live[:, ::-1].argmax(axis=1)]):
-            weights[each, last] *= ~endless[:, side]
+        # Two nodes go at each end, as the last may have a twin across the edge of its panel.
+        passed = np.cumsum(nodes.weights > 0, axis=1)
+        dropped = (endless[:, :1] & (passed <= 2)) | (endless[:, 1:] & (passed > passed[:, -1:] - 2))
+        weights = np.where(dropped, 0.0, nodes.weights)
         shorter = solve(replace(nodes, weights=weights), self.region, self.first_tol)
         return bool(
             (endless.any(axis=1) & ~(nodes.risk(shorter.action) <= solution.risk + 0.1 * solution.spread)).any()

@@ -13,7 +13,7 @@ from decisolve.errors import DecisionError
 from decisolve.rules.choices import Policy
 from decisolve.rules.grids import MAX_POINTS
 from decisolve.rules.integration import integrate
-from decisolve.rules.policies import BayesOnAtoms, bayes_policy, cost_of
+from decisolve.rules.policies import SEARCH_COST, BayesOnAtoms, bayes_policy, cost_of
 from decisolve.rules.priors import Atoms, Prior
 from decisolve.rules.risk import RiskCurve, mean_and_error, uniforms
 from decisolve.rules.sampling import Laws, Model
@@ -72,7 +72,7 @@ def _is_exact(curve: RiskCurve, prior: Prior) -> bool:
     """Whether the risk at every theta of the prior can be summed or integrated in reasonable time."""
     laws = curve.simplest(curve.model.at(prior.thetas))[0]
     count = len(prior.thetas) if isinstance(prior, Atoms) else 400
-    limit = _MAX_WORK / max(count, cost_of(curve.policy)) / 16 ** max(laws.continuous - 1, 0)
+    limit = _MAX_WORK / max(count, cost_of(curve.policy) % SEARCH_COST) / 16 ** max(laws.continuous - 1, 0)
     return laws.is_small(min(MAX_POINTS, limit))
 
 
@@ -125,4 +125,4 @@ def _posterior_risks(policy: BayesOnAtoms, rival: Array | None) -> Array:
         posteriors = prior.posteriors(policy.laws, points[rows])[0]
         return np.stack([scorer.best(prior.thetas, posteriors).risk, weighted(posteriors, losses).sum(axis=1)])
 
-    return np.hstack(map_blocks(part, len(points), policy.cost * policy.laws.n, parallel=False))
+    return np.hstack(map_blocks(part, len(points), policy.laws.size * policy.laws.n, parallel=False))

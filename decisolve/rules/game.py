@@ -45,7 +45,7 @@ class Game:
     """
 
     def __init__(self, scorer: Scorer, model: Model, domain: Thetas | Box, offset: Offset, tol: float) -> None:
-        self.scorer, self.model, self.offset, self.tol, self.budget = scorer, model, offset, tol, Budget()
+        self.scorer, self.model, self.offset, self.tol, self.budget = scorer, model, offset, tol, Budget(scorer)
         self.box = domain if isinstance(domain, Box) else None
         self.axes = [] if self.box is None else grid_axes(self.box, model)
         self.thetas = domain.thetas(product(self.axes)) if isinstance(domain, Box) else domain
@@ -89,7 +89,7 @@ class Game:
         """A rule that is as good as that of `stage` at worst, and Bayes for a prior that is positive everywhere."""
         play, count = stage.play, len(self.thetas)
         limit = play.risks.max() + max(play.goal(self.tol), 0.01 * play.gap)
-        for share in _FLOORS:
+        for share in () if self.budget.spent else _FLOORS:
             other = self.floored(stage, share, limit)
             if other.play.risks.max() <= limit:
                 gains = play.risks[:count] - other.play.risks[:count]
@@ -104,7 +104,7 @@ class Game:
         costly = self.scorer.options is None and not self.scorer.loss.traced
         rows = self.thetas.spread_out(64 if costly else len(self.thetas))
         floor = np.bincount(rows, minlength=len(self.thetas)) * share / len(rows)
-        self.budget = Budget()
+        self.budget = Budget(self.scorer)
         found = self._exchange(stage.grid, stage.table, smooth=False, floor=floor, start=stage.play, limit=limit)
         assert found is not None
         return found
@@ -125,7 +125,7 @@ class Game:
         guess = None if start is None else start.choice
         tol = self.tol if floor is None else min(self.tol, 1e-10)
         best, stalled = None, 0
-        with progress(None, "minimax") as bar:
+        with progress("Minimax") as bar:
             for _ in range(_MAX_ROUNDS):
                 if smooth:
                     play = newton_play(table, working, tol, discrete=not self.laws.continuous)

@@ -161,13 +161,13 @@ def data_grid(laws: Laws, *, cells: bool, halvings: int = 0) -> Grid:
             axes.append(Values(factor.values(TABLE_DEPTH)))
             continue
         assert isinstance(factor, Coordinate)
-        edges = _mesh(factor.law, 1e-11 if alone else 1e-7)
+        edges = _mesh(factor.law, 1e-11 if alone else 1e-7 if cells else 1e-8)
         if cells:
             pieces = int(np.clip((96 if alone else 64) // len(edges), 1, 8))
             axes.append(Cells(np.union1d(edges, _between(edges[:-1], edges[1:], pieces))))
         else:
             edges = np.union1d(edges, _between(edges[:-1], edges[1:], 2**halvings))
-            axes.append(Nodes.on(edges, int(np.clip(2400 * 2**halvings // len(edges), 3, 12 if alone else 10))))
+            axes.append(Nodes.on(edges, int(np.clip(2400 * 2**halvings // len(edges), 3, 12))))
     return Grid(tuple(axes))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,15 +11,20 @@ import numpy as np
 from decisolve.arrays import Array
 from decisolve.rules.choices import Choice, Policy
 from decisolve.rules.game import Game, Stage
-from decisolve.rules.grids import Cells, Grid, Nodes
+from decisolve.rules.grids import MAX_TABLE, Cells, Grid, Nodes, data_grid
 from decisolve.rules.mixing import Budget, mixed_play
 from decisolve.rules.policies import BayesOnAtoms, Lookup
 from decisolve.rules.priors import Atoms
 from decisolve.rules.risk import RiskCurve
-from decisolve.rules.search import worst_case
+from decisolve.rules.search import peaks
 from decisolve.rules.steps import purified
 from decisolve.rules.table import Play, Table
 from decisolve.rules.thetas import Thetas
+
+_MAX_NODES = 12_000
+
+# Risks and their errors at any thetas.
+Curve = Callable[[Thetas], tuple[Array, Array]]
 
 
 @dataclass(frozen=True)
@@ -53,54 +60,78 @@ def solve_game(game: Game, grid: Grid | None = None) -> Outcome:
 
 def policy_of(game: Game, stage: Stage) -> Policy:
     """The rule that a stage stands for, at any data."""
-    reserve = BayesOnAtoms(game.scorer, game.model, Atoms.of(game.thetas, np.ones(len(game.thetas))))
-    bayes = BayesOnAtoms(game.scorer, game.model, Atoms.of(stage.table.thetas, stage.play.prior), reserve)
+    bayes = _bayes(game, Atoms.of(stage.table.thetas, stage.play.prior))
     if any(isinstance(axis, Nodes) for axis in stage.grid.axes):
         return bayes
     return Lookup(stage.grid, stage.play.choice, stage.table.probabilities.max(axis=1) > 1e-250, bayes)
 
 
+def _bayes(game: Game, prior: Atoms) -> BayesOnAtoms:
+    reserve = BayesOnAtoms(game.scorer, game.model, Atoms.of(game.thetas, np.ones(len(game.thetas))))
+    return BayesOnAtoms(game.scorer, game.model, prior, reserve)
+
+
 def _by_newton(game: Game) -> Outcome | None:
-    best, known = None, None
-    for halvings in range(3 if game.laws.continuous < 2 else 1):
-        stage = game.smooth(halvings, known)
-        if stage is None:
-            return best
-        if not game.laws.continuous:
-            return Outcome(stage, policy_of(game, stage))
-        if stage.play.gap > 1e-3 * stage.play.spread:
-            return best
-        outcome = _integrated_afresh(game, stage)
-        best = outcome if best is None or outcome.doubt < best.doubt else best
-        if outcome.doubt <= max(4 * stage.play.goal(game.tol), 2 * stage.play.gap):
+    """On continuous data the table's quadrature is checked by adaptive integration, and made finer if it fails."""
+    stage, halvings = game.smooth(), 0
+    if stage is None or not game.laws.continuous:
+        return stage and Outcome(stage, policy_of(game, stage))
+    for last in (False, False, True):
+        play = stage.play
+        if play.gap > 1e-3 * play.spread:
+            return None
+        rows = np.unique([*_heaviest(play.prior, 12), *stage.table.thetas.spread_out(8), play.risks.argmax()])
+        is_costly = game.laws.continuous > 1 or not game.scorer.loss.traced
+        outcome = _integrated(game, stage, rows, partial(_on_finer_nodes, game, stage) if is_costly else None)
+        allowed = max(play.goal(game.tol), play.gap)
+        if outcome.error <= allowed or is_costly:
+            return outcome
+        # A kink in the loss or the rule leaves an error that falls with the cube of the panels' width.
+        room = int(np.log2(min(_MAX_NODES, MAX_TABLE / 8 / len(play.prior)) / stage.grid.size))
+        if last or room < 1:
             break
-        known = None if game.box is None else stage.table.thetas[_heaviest(stage.play.prior, 256)]
-    return best
+        halvings += min(room, 1 + int(np.log(outcome.error / allowed) / np.log(8)))
+        finer = game.smooth(halvings, None if game.box is None else stage.table.thetas[_heaviest(play.prior, 256)])
+        if finer is None or finer.play.gap > outcome.doubt:
+            break
+        stage = finer
+    return _integrated_throughout(game, stage, outcome.error)
 
 
-def _integrated_afresh(game: Game, stage: Stage) -> Outcome:
-    """Check the fixed quadrature of a table against adaptive integration, and use that wherever they differ."""
+def _integrated(game: Game, stage: Stage, rows: Array, curve: Curve | None = None) -> Outcome:
+    """The stage with adaptive integrals at the thetas `rows`. How far they are from the table's is its error."""
     table, play, policy = stage.table, stage.play, policy_of(game, stage)
-    curve = RiskCurve(game.scorer, game.model, policy)
-    count = 12 if game.laws.continuous == 1 else 4
-    rows = np.unique([*_heaviest(play.prior, count), *table.thetas.spread_out(count), play.risks.argmax()])
-    values, errors = curve(table.thetas[rows])
-    mismatch = float(np.abs(values - table.offsets[rows] - play.risks[rows]).max())
-    if mismatch <= play.goal(game.tol) or game.laws.continuous > 1:
-        risks = play.risks.copy()
-        risks[rows] = values - table.offsets[rows]
-        play = replace(play, risks=risks, lower_bound=play.lower_bound - mismatch)
-        return Outcome(replace(stage, play=play), policy, max(mismatch, errors.max()))
-    values, errors = curve(table.thetas)
-    risks = values - table.offsets
+    values, errors = (RiskCurve(game.scorer, game.model, policy) if curve is None else curve)(table.thetas[rows])
+    risks, errors_at = play.risks.copy(), np.zeros(len(play.risks))
+    risks[rows] = values - table.offsets[rows]
+    mismatch = float(np.abs(risks - play.risks).max())
+    errors_at[:], errors_at[rows] = mismatch, errors
     shift = play.prior @ (risks - play.risks)
-    play = replace(play, risks=risks, bayes_risk=play.bayes_risk + shift, lower_bound=play.lower_bound + shift)
-    play = replace(play, lower_bound=play.lower_bound - play.prior @ errors)
-    if game.box is not None:
-        place, height = worst_case(lambda thetas: curve(thetas)[0] - game.offset(thetas), game.box, game.axes)
-        table = table.extended(game.table_at(stage.grid, place))
-        play = replace(play, risks=np.append(risks, height), prior=np.append(play.prior, 0.0))
-    return Outcome(Stage(stage.grid, table, play), policy, errors.max())
+    bounds = {"bayes_risk": play.bayes_risk + shift, "lower_bound": play.lower_bound + shift - play.prior @ errors_at}
+    return Outcome(replace(stage, play=replace(play, risks=risks, **bounds)), policy, max(mismatch, errors.max()))
+
+
+def _on_finer_nodes(game: Game, stage: Stage, thetas: Thetas) -> tuple[Array, Array]:
+    """The rule's risks by a second fixed quadrature, where an adaptive one would solve at too many points."""
+    grid = data_grid(game.laws, cells=False, halvings=1)
+    table = game.table_at(grid, thetas)
+    return table.risks(policy_of(game, stage)(grid.points)) + table.offsets, np.zeros(len(thetas))
+
+
+def _integrated_throughout(game: Game, stage: Stage, mismatch: float) -> Outcome:
+    """Adaptive integrals wherever a table that is off by `mismatch` could hide the worst case."""
+    play = stage.play
+    rows = np.union1d(np.flatnonzero(play.risks >= play.risks.max() - 10 * mismatch), _heaviest(play.prior, 256))
+    outcome = _integrated(game, stage, rows)
+    table, play, curve = stage.table, outcome.play, RiskCurve(game.scorer, game.model, outcome.policy)
+    if game.box is not None and mismatch > 1e-7 * play.spread:
+        box, known = game.box, play.risks[: len(game.thetas)]
+        risks = lambda points: curve(box.thetas(points))[0] - game.offset(box.thetas(points))
+        places, heights = peaks(risks, game.axes, known, play.risks.max() - mismatch, mismatch / 10)
+        table = table.extended(game.table_at(stage.grid, box.thetas(places[:1])))
+        play = replace(play, risks=np.append(play.risks, heights[0]), prior=np.append(play.prior, 0.0))
+    error = curve(table.thetas[[play.risks.argmax()]])[1][0]
+    return Outcome(Stage(stage.grid, table, play), outcome.policy, error)
 
 
 def _by_mixing(game: Game, grid: Grid | None) -> Outcome:
@@ -112,14 +143,27 @@ def _by_mixing(game: Game, grid: Grid | None) -> Outcome:
     play, thetas = stage.play, stage.table.thetas
     rows = _heaviest(play.prior, 2048 if game.laws.continuous == 1 else 16)
     prior = Atoms.of(thetas[rows], play.prior[rows])
-    risks, errors = RiskCurve(game.scorer, game.model, BayesOnAtoms(game.scorer, game.model, prior))(prior.thetas)
+    bayes = _bayes(game, prior)
+    risks, errors = RiskCurve(game.scorer, game.model, bayes)(prior.thetas)
     bayes_risk = float(prior.weights @ (risks - stage.table.offsets[rows]))
     lower_bound = bayes_risk - (play.bayes_risk - play.lower_bound) - prior.weights @ errors
     weights = np.bincount(rows, prior.weights, len(thetas))
     stage = _without_mixing(
         game, replace(stage, play=replace(play, prior=weights, bayes_risk=bayes_risk, lower_bound=lower_bound))
     )
-    return Outcome(stage, policy_of(game, stage), float(prior.weights @ errors))
+    outcome = Outcome(stage, policy_of(game, stage), float(prior.weights @ errors))
+    if game.laws.continuous == 1 or game.box is not None:
+        return outcome
+    # Cells are coarse in two dimensions, and the Bayes rule of their prior is often better than their own.
+    play = stage.play
+    risks = stage.table.risks(bayes(stage.grid.points))
+    rows = np.flatnonzero(risks >= risks.max() - 20 * max(play.gap, risks.max() - play.bayes_risk))
+    if len(rows) > 48:
+        return outcome
+    values, errors = RiskCurve(game.scorer, game.model, bayes)(thetas[rows])
+    risks[rows] = values - stage.table.offsets[rows]
+    other = Outcome(replace(stage, play=replace(play, risks=risks)), bayes, max(outcome.error, errors.max()))
+    return min(outcome, other, key=lambda found: found.doubt)
 
 
 def _without_mixing(game: Game, stage: Stage) -> Stage:
@@ -169,7 +213,9 @@ def least_favourable(game: Game, stage: Stage) -> Atoms:
         if len(atoms.thetas) > 32 or game.scorer.options is None:
             return atoms
         table = game.table_at(stage.grid, atoms.thetas)
-        return Atoms.of(atoms.thetas, mixed_play(table, np.arange(len(atoms.thetas)), game.tol, Budget()).prior)
+        return Atoms.of(
+            atoms.thetas, mixed_play(table, np.arange(len(atoms.thetas)), game.tol, Budget(game.scorer)).prior
+        )
 
     forms = [Atoms.of(thetas, play.prior * (play.prior > least * play.prior.max())) for least in (1e-4, 1e-8, 1e-12)]
     if game.box is not None:

@@ -8,7 +8,7 @@ from decisolve.arrays import Array
 from decisolve.errors import DecisionError, Unbounded
 from decisolve.rules.choices import Choice
 from decisolve.rules.interior import solve_mixed_game
-from decisolve.rules.scoring import average, weighted
+from decisolve.rules.scoring import Scorer, average, weighted
 from decisolve.rules.table import Play, Table, goal
 from decisolve.spaces import Finite, Integers
 
@@ -21,8 +21,9 @@ _IDEALS, _KEPT = 12, 10
 class Budget:
     """The arithmetic that the linear programs of one search may take, counted so that results are repeatable."""
 
-    def __init__(self) -> None:
-        self.left = 1e10
+    def __init__(self, scorer: Scorer) -> None:
+        # The programs for a list of options take fewer steps, and can be solved to the end.
+        self.left = 2e9 if scorer.options is None else 3e10
 
     @property
     def spent(self) -> bool:
@@ -44,12 +45,16 @@ def mixed_play(
     reply, value, _, spread = _reply(table, prior)
     pool = reply[:, None] if start is None else np.concatenate([reply[:, None], start.actions], axis=1)
     ideals = _ideals(table)
+    # A reply by branch and bound, or by search, takes about as long as this much arithmetic.
+    is_quick = table.scorer.options is not None or (ideals is not None and table.scorer.is_convex(table.thetas))
+    reply_cost = 0 if is_quick else 3e7 + 1e6 * len(reply)
     best, best_gap, stalled = None, np.inf, 0
     for _ in range(MAX_ROUNDS):
         pool = _candidates(table, pool, None if ideals is None else ideals[working])
         restricted = _Restricted(table, working, pool, floor, value, spread or 1.0)
         mixes, prior = restricted.solve(goal(tol * 1e-3, spread, value))
-        budget.left -= restricted.allowed.sum() * len(working) * (len(working) + 200) + len(working) ** 3
+        budget.left -= (restricted.allowed.sum() - len(pool) + len(working)) * len(working) * (len(working) + 200)
+        budget.left -= reply_cost
         reply, value, lower_bound, spread = _reply(table, prior)
         target = goal(tol, spread, value)
         choice = restricted.simplest(mixes, prior, reply, target / 4)
@@ -128,8 +133,10 @@ class _Restricted:
         self.payoffs, self.costs = self._price(pool)
         self.allowed = np.isfinite(self.payoffs).all(axis=2) & np.isfinite(self.costs)
         if table.scorer.options is None:
-            flat = pool.reshape(*pool.shape[:2], -1)
-            self.allowed &= ~np.tril((flat[:, :, None] == flat[:, None]).all(axis=3), -1).any(axis=2)
+            # Of candidates with the same payoffs the first stands for all.
+            with np.errstate(invalid="ignore"):
+                keys = (self.payoffs * np.sqrt(np.arange(2, len(working) + 2))).sum(axis=2) + self.costs
+            self.allowed &= ~np.tril(keys[:, :, None] == keys[:, None], -1).any(axis=2)
         stuck = ~self.allowed.any(axis=1)
         if stuck.any():
             # The last Bayes action is infinite at a theta that has just joined: take one that is finite at them all.

@@ -15,6 +15,7 @@ from decisolve.errors import Unbounded
 from decisolve.losses.graph import ACTION, Builder
 from decisolve.losses.loss import Loss, TracedLoss, named_states, table_shape
 from decisolve.posteriors.batch import Batch
+from decisolve.progress import progress
 from decisolve.rules.scoring import REALS, Scorer, as_single_space, checked
 from decisolve.rules.search import peaks
 from decisolve.rules.thetas import Box, Thetas, product, read_thetas
@@ -29,6 +30,7 @@ _TOL = 1e-6
 _POLISH = 1e-10
 
 
+@progress("Minimax")
 def minimax_action(loss: Callable[..., Any], thetas: Any, actions: Any = REALS, *, criterion: str = "risk") -> Decision:
     """The action whose worst loss is least.
 

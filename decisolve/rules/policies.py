@@ -24,6 +24,8 @@ from decisolve.spaces import Region
 # What one integrated posterior costs, counted in atoms.
 _INTEGRAL_COST = 2**12
 _INTEGRAL_TOL = 1e-9
+# What a search of a black box costs. Its actions are also noisy, which no integral should try to resolve.
+SEARCH_COST = 2**17
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class BayesOnAtoms:
     @property
     def cost(self) -> int:
         """The work for one data point."""
-        return len(self.prior.thetas)
+        return len(self.prior.thetas) + _search_cost(self.scorer)
 
     def __call__(self, points: Array) -> Choice:
         def part(rows: slice) -> Choice:
@@ -58,7 +60,7 @@ class BayesOnAtoms:
                 raise Impossible(points[rows][~possible][0])
             return choice.replaced(~possible, self.reserve(points[rows][~possible]))
 
-        return Choice.join(map_blocks(part, len(points), self.cost * self.laws.n, parallel=False))
+        return Choice.join(map_blocks(part, len(points), self.laws.size * self.laws.n, parallel=False))
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,11 @@ class BayesOnDensity:
     model: Model
     prior: Continuous
     reach: Array
-    cost = _INTEGRAL_COST
+
+    @property
+    def cost(self) -> int:
+        """The work for one data point."""
+        return _INTEGRAL_COST + _search_cost(self.scorer)
 
     def __call__(self, points: Array) -> Choice:
         def part(rows: slice) -> Solution:
@@ -82,7 +88,11 @@ class BayesOnDensity:
             region = Region.of(self.scorer.space, posteriors.size)
             return solve_integrated(self.scorer.function, posteriors, {}, region, _INTEGRAL_TOL)[0]
 
-        return Choice.pure(Solution.join(map_blocks(part, len(points), self.cost // 4, parallel=False)).action)
+        return Choice.pure(Solution.join(map_blocks(part, len(points), _INTEGRAL_COST // 4, parallel=False)).action)
+
+
+def _search_cost(scorer: Scorer) -> int:
+    return SEARCH_COST if scorer.options is None and not scorer.loss.traced else 0
 
 
 def bayes_policy(scorer: Scorer, model: Model, prior: Prior) -> BayesOnAtoms | BayesOnDensity:

@@ -11,6 +11,7 @@ import numpy as np
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
 from decisolve.posteriors.draws import Draws
+from decisolve.progress import progress
 from decisolve.rules import averages
 from decisolve.rules.admissibility import Inquiry
 from decisolve.rules.choices import Policy
@@ -91,6 +92,7 @@ class Problem:
             return Posterior(belief.posteriors(sampling, reach, points))
         return Posterior(belief.posteriors(summary, belief.reach(summary), summary.values(points)))
 
+    @progress("Risk")
     def risk(self, rule: Any, thetas: Any, *, criterion: str = "risk", return_error: bool = False) -> Any:
         """The frequentist risk R(theta, rule): the expected loss over the data, at each theta.
 
@@ -114,6 +116,7 @@ class Problem:
         pair = (float(values[0] - offsets[0]), float(errors[0])) if is_one_theta(thetas) else (values - offsets, errors)
         return pair if return_error else pair[0]
 
+    @progress("Worst case")
     def worst_case(self, rule: Any, thetas: Any, *, criterion: str = "risk") -> WorstCase:
         """The largest risk or regret of a rule over an array or a bounded range of thetas, and where it is."""
         domain = read_thetas(thetas)
@@ -135,6 +138,7 @@ class Problem:
             place, height = worst_case(risks, domain, domain.axes(coarse=True), error / 4)
         return WorstCase(height, place.one(0), searched=True)
 
+    @progress("Bayes risk")
     def bayes_risk(self, rule: Any, prior: Any, *, return_error: bool = False) -> Any:
         """The risk of a rule averaged over a prior; with `return_error`, that and its estimated error."""
         belief = read_prior(prior)
@@ -149,12 +153,14 @@ class Problem:
         thetas = belief.thetas if isinstance(belief, Atoms) else Thetas(belief.reach(sampling))
         return Rule(scorer, sampling, averages.bayes_rule(scorer, sampling, belief), belief, thetas, "Bayes")
 
+    @progress("Value of the data")
     def evsi(self, prior: Any, *, return_error: bool = False) -> Any:
         """The expected value of the data: the least risk without them, less the least Bayes risk with them."""
         belief = read_prior(prior)
         pair = averages.evsi(*self._read(belief.thetas), belief)
         return pair if return_error else pair[0]
 
+    @progress("Minimax")
     def minimax(self, thetas: Any, *, criterion: str = "risk", tol: float = 1e-8) -> Minimax:
         """The rule whose worst risk or regret is least, with a lower bound and a least favourable prior.
 
@@ -196,6 +202,7 @@ class Problem:
             method="Newton's method on the prior" if play.smooth else "linear programs over mixed rules",
         )
 
+    @progress("Admissibility")
     def admissibility(self, rule: Any, thetas: Any) -> Admissibility:
         """Whether some other rule is at least as good at each of `thetas` and better at one, with the evidence."""
         domain = read_thetas(thetas)

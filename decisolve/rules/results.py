@@ -7,13 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from decisolve.arrays import Array
+from decisolve.arrays import Array, leaves
+from decisolve.display.result import Result
+from decisolve.display.table import Table
+from decisolve.display.text import Summary, brief, number
+from decisolve.posteriors.batch import Batch
 from decisolve.posteriors.draws import Draws
 from decisolve.rules.rule import Rule
+from decisolve.rules.thetas import Thetas
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class WorstCase:
+class WorstCase(Result):
     """The largest risk of a rule.
 
     Attributes:
@@ -26,15 +31,16 @@ class WorstCase:
     theta: Any
     searched: bool
 
-    def __repr__(self) -> str:
-        scope = (
-            "by a search of the range" if self.searched else "among the given thetas; nothing is claimed between them"
-        )
-        return f"WorstCase(risk {self.risk:.8g} at theta = {_brief(self.theta)}, {scope})"
+    def _summary(self) -> Summary:
+        scope = "a range, by search" if self.searched else "the given ones only; nothing is claimed between them"
+        return Summary("WorstCase", {"risk": number(self.risk, 8), "theta": brief(self.theta), "thetas": scope})
+
+    def _table(self) -> Table:
+        return Table(Batch(), _columns(self.theta) | {"risk": self.risk, "searched": self.searched})
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Minimax:
+class Minimax(Result):
     """A minimax rule, and the evidence for it.
 
     Attributes:
@@ -69,24 +75,33 @@ class Minimax:
         """`risk - lower_bound`: how much better any rule's worst case could be."""
         return self.risk - self.lower_bound
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         if self.searched:
-            scope = "a range: the lower bound holds throughout, and the worst case is found by search"
+            scope = "a range; the lower bound holds throughout"
+            verdict = "NO: the worst case is found by search, so a worse theta is not ruled out"
         else:
-            scope = f"the {len(self.risks):,} given only; nothing is claimed between them"
-        rows = {
-            f"worst {self.criterion}": f"{self.risk:.10g}",
-            "lower bound": f"{self.lower_bound:.10g} (gap {self.gap:.2g}, {'' if self.certified else 'not '}certified)",
-            "rule": repr(self.rule),
-            "prior": repr(self.prior),
+            scope = _only(self.thetas)
+            verdict = "yes, on these thetas" if self.certified else "NO: a better rule is not ruled out"
+        facts = {
+            f"worst {self.criterion}": number(self.risk, 10),
+            "lower bound": f"{number(self.lower_bound, 10)} (gap {number(self.gap, 2)})",
+            "certified": verdict,
             "thetas": scope,
+            "rule": "randomized" if self.rule.randomized else "not randomized",
+            "prior": repr(self.prior),
             "method": self.method,
         }
-        return "\n".join(["Minimax", *(f"  {name:<13}{text}" for name, text in rows.items())])
+        return Summary("Minimax", facts)
+
+    def _table(self) -> Table:
+        # Over a range, the prior's atoms lie between the thetas.
+        columns = {self.criterion: self.risks} | ({} if self.searched else _weights(self.prior, self.thetas))
+        columns |= {"lower_bound": self.lower_bound, "certified": self.certified}
+        return _by_theta(self.thetas, columns, {"method": self.method})
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Admissibility:
+class Admissibility(Result):
     """Whether any rule does at least as well at every theta, and better at one.
 
     Attributes:
@@ -101,17 +116,36 @@ class Admissibility:
     prior: Draws | None
     thetas: Any
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         verdict = {
-            True: "admissible: it is Bayes for .prior",
-            False: "not admissible: .better dominates it",
+            True: "yes: the rule is Bayes for .prior",
+            False: "no: .better dominates the rule",
             None: "undecided: neither a dominating rule nor a prior was found",
         }[self.admissible]
-        count = len(next(iter(self.thetas.values())) if isinstance(self.thetas, dict) else self.thetas)
-        return f"Admissibility({verdict}; on these {count:,} thetas, and nothing is claimed between them)"
+        return Summary("Admissibility", {"admissible": verdict, "thetas": _only(self.thetas)})
+
+    def _table(self) -> Table:
+        weights = {} if self.prior is None else _weights(self.prior, self.thetas)
+        return _by_theta(self.thetas, weights | {"admissible": self.admissible}, {})
 
 
-def _brief(theta: Any) -> str:
-    if isinstance(theta, dict):
-        return "{" + ", ".join(f"{name!r}: {_brief(value)}" for name, value in theta.items()) + "}"
-    return np.array2string(np.asarray(theta), precision=6, threshold=8)
+def _only(thetas: Any) -> str:
+    return f"these {len(Thetas(thetas)):,} only; nothing is claimed between them"
+
+
+def _columns(thetas: Any) -> dict[str, Any]:
+    return {f"theta[{name}]": leaf for name, leaf in thetas.items()} if isinstance(thetas, dict) else {"theta": thetas}
+
+
+def _by_theta(thetas: Any, columns: dict[str, Any], notes: dict[str, str]) -> Table:
+    return Table(Batch((len(Thetas(thetas)),), ("point",)), _columns(thetas) | columns, notes=notes)
+
+
+def _weights(prior: Draws, thetas: Any) -> dict[str, Array]:
+    """The weight at each of `thetas`, as a column, of a prior that lies on them."""
+
+    def keys(values: Any) -> list[tuple[Any, ...]]:
+        return list(zip(*(map(tuple, leaf.reshape(len(leaf), -1).tolist()) for leaf in leaves(values))))
+
+    rows = {key: row for row, key in enumerate(keys(thetas))}
+    return {"prior": np.bincount([rows[key] for key in keys(prior.values)], prior.weights, len(Thetas(thetas)))}

@@ -18,7 +18,7 @@ from decisolve.rules.factors import Coordinate
 from decisolve.rules.functions import same_choices
 from decisolve.rules.grids import MAX_POINTS, Grid, Values
 from decisolve.rules.integration import integrate
-from decisolve.rules.policies import Remembering, cost_of
+from decisolve.rules.policies import SEARCH_COST, Remembering, cost_of
 from decisolve.rules.sampling import Laws, Model
 from decisolve.rules.scoring import Scorer, checked
 from decisolve.rules.summaries import Summarised, Summary, summaries
@@ -121,7 +121,7 @@ class RiskCurve:
     def _sampled(self, laws: Laws, policy: Policy, thetas: Thetas) -> tuple[Array, Array]:
         numbers = uniforms(laws.width, cost_of(policy))
         losses, results = self.scorer.paired(thetas), np.empty((2, len(thetas)))
-        with progress(len(thetas), "risk") as bar:
+        with progress("Risk", len(thetas)) as bar:
             for row in range(len(thetas)):
                 points = laws.rows([row]).draw(numbers[None])[0]
                 results[:, row] = mean_and_error(losses(np.array([row]), policy(points))[0])
@@ -134,7 +134,10 @@ class _Nested:
 
     def __init__(self, scorer: Scorer, laws: Laws, policy: Policy, thetas: Thetas) -> None:
         self.scorer, self.policy, self.thetas, self.factors = scorer, policy, thetas, laws.expanded
-        self.losses, self.tol = scorer.paired(thetas), _TOLERANCES[laws.continuous]
+        self.losses, self.tol = (
+            scorer.paired(thetas),
+            1e-6 if cost_of(policy) >= SEARCH_COST else _TOLERANCES[laws.continuous],
+        )
         self.starts = np.cumsum([0] + [factor.width for factor in self.factors])
 
     def run(self) -> tuple[Array, Array]:

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import pickle
 from functools import cached_property
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.decisions.decision import as_given
+from decisolve.display.result import Result
+from decisolve.display.table import Table, as_objects
+from decisolve.display.text import Summary, brief
 from decisolve.errors import DecisionError
+from decisolve.posteriors.batch import Batch
 from decisolve.rules.averages import bayes_risk
 from decisolve.rules.choices import Choice, Mix, Policy
 from decisolve.rules.functions import FunctionPolicy
@@ -22,12 +28,13 @@ from decisolve.rules.summaries import Summarised
 from decisolve.rules.thetas import Thetas
 from decisolve.spaces import Finite, Space
 
+_TYPICAL_POINTS = 256
 
-class Rule:
+
+class Rule(Result):
     """A function from data to actions, as `Problem.bayes_rule` and `Problem.minimax` return it.
 
-    It takes any possible y, or an array of them, and solves there rather than interpolating. It can be pickled if the
-    problem's loss and sampling function can.
+    It takes any possible y, or an array of them, and solves there rather than interpolating.
     """
 
     def __init__(
@@ -36,8 +43,17 @@ class Rule:
         self._scorer, self._sampling, self._policy = scorer, sampling, policy
         self._prior, self._thetas, self._name = prior, thetas, name
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_laws"}
+    def __getstate__(self) -> dict[str, Any] | bytes:
+        state = {name: value for name, value in vars(self).items() if name != "_laws"}
+        try:
+            pickle.dumps(state)
+        except (pickle.PicklingError, AttributeError):
+            # The rule solves at new data, so it needs the user's functions, and these are often lambdas.
+            return cloudpickle.dumps(state)
+        return state
+
+    def __setstate__(self, state: dict[str, Any] | bytes) -> None:
+        vars(self).update(pickle.loads(state) if isinstance(state, bytes) else state)
 
     def __call__(self, y: Any, *, rng: Any = None) -> Any:
         """The action at y; for an array of y, an array of actions.
@@ -61,7 +77,7 @@ class Rule:
     @property
     def randomized(self) -> bool:
         """Whether the rule mixes actions at some data."""
-        return self._table is not None and self._table.randomized
+        return self._lookup is not None and self._lookup.randomized
 
     @property
     def options(self) -> Any:
@@ -84,8 +100,36 @@ class Rule:
             raise DecisionError("This rule was not made from a prior. Call problem.bayes_risk(rule, prior).")
         return bayes_risk(self._scorer, self._sampling, self._policy, self._prior)[0]
 
-    def __repr__(self) -> str:
-        return f"Rule({self._name}{', randomized' if self.randomized else ''})"
+    def to_pandas(self, y: Any = None) -> Any:
+        """A DataFrame of the action at each y, or the mix of a randomized rule. By default, at some typical data."""
+        return self._table(y).to_pandas()
+
+    def to_xarray(self, y: Any = None) -> Any:
+        """The same as a Dataset."""
+        return self._table(y).to_xarray()
+
+    def _summary(self) -> Summary:
+        use = "rule(y, rng=...) draws an action; rule.probabilities(y) gives the mix"
+        facts = {} if self.options is None else {"options": brief(as_objects(self.options))}
+        title = f"Rule ({self._name}{', randomized' * self.randomized})"
+        return Summary(title, facts | {"use": use if self.randomized else "rule(y) gives the action"})
+
+    def _table(self, y: Any = None) -> Table:
+        layout = self._sampling.layout
+        points = self._typical_data() if y is None else layout.flatten(y)[0]
+        y, batch = layout.together(points), Batch((len(points),), ("point",))
+        columns = {f"y[{place}]": part for place, part in enumerate(y)} if layout.is_tuple else {"y": y}
+        if not self.randomized:
+            return Table(batch, columns | {"action": self(y)})
+        columns["probability"] = self.probabilities(y)
+        return Table(batch, columns, {"probability": "option"}, {"option": as_objects(self.options)})
+
+    def _typical_data(self) -> Array:
+        """Distinct flat points, drawn in the same way on each call at thetas across the prior."""
+        thetas = self._thetas if self._prior is None else self._prior.thetas
+        laws = self._sampling.at(thetas[thetas.spread_out(16)])
+        levels = np.random.default_rng(0).random((laws.size, _TYPICAL_POINTS // laws.size, laws.width))
+        return np.unique(laws.draw(levels).reshape(-1, laws.width), axis=0)
 
     def _policy_for(self, layout: Layout, space: Space) -> Policy:
         """The rule as one of a problem with this layout of the data and this space, which need not be its own."""
@@ -97,14 +141,14 @@ class Rule:
         return FunctionPolicy(mixing if self.randomized else self, layout, space)
 
     @property
-    def _table(self) -> Lookup | None:
+    def _lookup(self) -> Lookup | None:
         policy = self._policy.inner if isinstance(self._policy, Summarised) else self._policy
         return policy if isinstance(policy, Lookup) else None
 
     @property
     def _actions(self) -> Array | None:
-        if self._scorer.options is None and self._table is not None and self.randomized:
-            return self._table.options
+        if self._scorer.options is None and self._lookup is not None and self.randomized:
+            return self._lookup.options
         return self._scorer.options
 
     @cached_property

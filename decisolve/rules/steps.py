@@ -11,7 +11,7 @@ from decisolve.rules.table import Play, Table
 
 # A step that is misplaced within a cell of this probability costs about its square.
 _FINE_MASS = 1e-6
-_MAX_CELLS, _MAX_CELLS_OF_NUMBERS = 6000, 700
+_MAX_CELLS = 6000
 
 
 def finer_cells(grid: Grid, table: Table, play: Play) -> Grid | None:
@@ -26,7 +26,9 @@ def finer_cells(grid: Grid, table: Table, play: Play) -> Grid | None:
     beside = np.pad(steps.reshape(len(lines) - 1, -1), ((1, 1), (0, 0)))
     masses = (table.probabilities @ play.prior)[lines] * (beside[:-1] | beside[1:])
     cells = 1 + np.flatnonzero(masses.max(axis=1)[1:-1] > _FINE_MASS)
-    most = min(_MAX_CELLS_OF_NUMBERS if table.scorer.options is None else _MAX_CELLS, MAX_TABLE // len(table.thetas))
+    # A numerical action has many candidates in each cell, so its linear programs are far larger.
+    most = _MAX_CELLS if table.scorer.options is not None else max(500, 60_000 // np.count_nonzero(play.prior))
+    most = min(most, _MAX_CELLS, MAX_TABLE // len(table.thetas))
     room = most // lines.shape[1] - len(lines)
     if not len(cells) or room < len(cells) / 4:
         return None

@@ -113,6 +113,8 @@ class Table:
             losses = self.scorer.table(self.scorer.options, self.thetas)
             finite = np.isfinite(losses)
         width = np.ptp(losses[finite]) if finite.any() else 0.0
+        if width == 0:
+            return float(self.scorer.best(self.thetas, prior[None]).spread[0])
         return float(spread if spread > 1e-12 * width else width)
 
     def first_rows(self, count: int) -> Array:
