@@ -209,7 +209,12 @@ def test_labels_survive_and_ragged_sets_are_padded():
     assert found.contains(7).to_series().to_dict() == {"a": False, "b": True}
     assert ds.posterior_mode(draws).sel(shop="b") == pytest.approx(7, abs=0.02)
     assert ds.credible_interval(draws).upper.sel(shop="b") == pytest.approx(8.96, abs=0.02)
-    assert len(repr(found) + repr(ds.credible_interval(draws))) < 300
+
+
+def test_results_print_compactly_at_any_size():
+    draws = ds.Draws(np.random.default_rng(5).poisson(3, size=(500, 50)), batch=0)
+    for result in (ds.credible_interval(draws), ds.credible_set(draws), ds.credible_set(np.arange(0, 2000, 2))):
+        assert len(repr(result)) < 1000
 
 
 def test_distributions_take_the_same_calls():
