@@ -88,6 +88,7 @@ def test_an_empty_set_is_infeasible(space, unit):
         (lambda a: None, "must return cvxpy constraints"),
         (lambda a: [0 <= a[0] <= 1], "cvxpy's syntax"),
         (lambda a: [np.abs(a) <= 1], "cvxpy's syntax"),
+        (lambda a: [np.sum(a) <= 1], "cvxpy's syntax"),
         (lambda a: [a[0] < 1], "cvxpy's syntax"),
         (lambda a: [np.array([1, np.nan]) @ a <= 1], "NaN"),
     ],

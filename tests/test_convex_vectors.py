@@ -56,8 +56,15 @@ def test_units_and_offsets_do_not_matter(unit, offset):
 
 
 def test_a_hundred_quantiles_are_exact_draws():
-    draws = np.random.default_rng(1).lognormal(size=(201, 100))
+    draws = np.random.default_rng(1).lognormal(size=(201, 100)) * np.geomspace(1e-9, 1e12, 100)
     decision = certified(lambda a, x: np.sum(np.maximum(4 * (x - a), a - x)), draws, ds.Reals(100))
+    np.testing.assert_array_equal(decision.action, np.sort(draws, axis=0)[160])
+
+
+def test_a_slack_budget_leaves_forty_exact_quantiles():
+    draws = np.random.default_rng(1).lognormal(size=(201, 40))
+    actions = ds.Reals(40, constraints=lambda a: cp.sum(a) <= 1000)
+    decision = certified(lambda a, x: np.sum(np.maximum(4 * (x - a), a - x)), draws, actions)
     np.testing.assert_array_equal(decision.action, np.sort(draws, axis=0)[160])
 
 

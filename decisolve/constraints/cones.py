@@ -182,8 +182,9 @@ def _read(constraints: Constraints, action: Any) -> list[Any]:
         if not _is_syntax_error(error):
             raise
         raise DecisionError(
-            f"constraints receives a cvxpy variable, which refused an operation ({str(error).strip()[:200]}). Write "
-            f"it in cvxpy's syntax, with cvxpy's functions and one <=, >= or == in each constraint, {_EXAMPLE}."
+            f"constraints receives a cvxpy variable, which refused an operation ({str(error).strip()[:200]}). Write it "
+            "in cvxpy's syntax: cvxpy's functions, NumPy arrays (series.to_numpy()) and one <=, >= or == in each "
+            f"constraint, {_EXAMPLE}."
         ) from error
     listed = list(given) if isinstance(given, list | tuple) or hasattr(given, "__next__") else [given]
     for constraint in listed:
@@ -205,8 +206,14 @@ def _is_syntax_error(error: Exception) -> bool:
     trace = error.__traceback__
     while trace is not None and trace.tb_next is not None:
         trace = trace.tb_next
-    module = trace.tb_frame.f_globals.get("__name__", "") if trace else ""
-    return module.startswith(("cvxpy", "jax")) or (isinstance(error, TypeError) and "abs()" in str(error))
+    if trace is None:
+        return False
+    module, function = trace.tb_frame.f_globals.get("__name__", ""), trace.tb_frame.f_code.co_name
+    return (
+        module.startswith(("cvxpy", "jax"))
+        or (module.startswith(("pandas", "numpy")) and function in ("dot", "_wrapreduction", "_wrapfunc"))
+        or (isinstance(error, TypeError) and "abs()" in str(error))
+    )
 
 
 def _compile(problem: Any) -> dict[str, Any]:

@@ -179,7 +179,7 @@ class FeasibleSet:
             rising, falling = np.maximum(rows, 0).T, np.minimum(rows, 0).T
             least = (lower - ROUNDING * np.abs(lower)) @ rising + (upper + ROUNDING * np.abs(upper)) @ falling
             inside &= (least <= limits + ROUNDING * np.abs(limits)).all(axis=1)
-        return inside
+        return np.asarray(inside)
 
     def nearest_linear(self, point: Array) -> Array:
         """A flat action near `point` that satisfies the bounds and the rows."""

@@ -38,6 +38,7 @@ class Bundle:
         self._budget = 300 + 60 * len(centre)
         self._damping, self._expected, self._moves = 1.0, np.inf, 0
         self._moment = np.zeros((len(centre), len(centre)))
+        self._metric: Metric | None = None
         self._measure()
 
     @property

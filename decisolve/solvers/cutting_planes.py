@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from decisolve.arrays import Array, leaves
 from decisolve.constraints import FeasibleSet, feasible_sets
-from decisolve.solvers.bundle import Bundle
-from decisolve.solvers.entrywise import solve_entrywise, splits_by_entry
+from decisolve.solvers.bundle import EPSILON, Bundle
+from decisolve.solvers.entrywise import BY_ENTRY, bisect_entries, solve_entrywise, splits_by_entry
 from decisolve.solvers.failures import no_finite_risk
 from decisolve.solvers.newton import solve_by_newton, suits_newton
 from decisolve.solvers.objective import Objective
@@ -55,42 +55,54 @@ def _solve_each(
 
 
 def _solve(objective: Objective, region: Region, feasible: FeasibleSet, tol: float) -> Solution:
-    def spread_at(point: Array) -> Array:
-        return objective.spread(point.reshape(1, *feasible.shape), region)
+    def spread_at(point: Array) -> float:
+        return float(objective.spread(point.reshape(1, *feasible.shape), region)[0])
 
     tangents = Tangents(objective, feasible)
-    start, has_slope = _start(tangents, feasible, objective)
-    action, bound, method = start, -np.inf, "convex loss: tangent planes"
-    if has_slope:
+    start = _start(tangents, feasible, objective)
+    is_box = not (len(feasible.rows) or feasible.cones or feasible.whole)
+    if start is None:
+        point, bound, method = feasible.point, -np.inf, "convex loss: no action has a finite slope"
+    elif is_box and tangents.separable and tangents.has_kinks and (found := bisect_entries(tangents, feasible, start)):
+        point, method = _snap(tangents, feasible, objective, found[0], 1e-300), BY_ENTRY
+        bound = objective.risk(point.reshape(1, *feasible.shape))[0] - found[1]
+    else:
         bundle = Bundle(tangents, feasible, start)
-        if tangents.separable and tangents.piecewise_linear and feasible.cones is None:
-            bundle.descend(enough=1e-2)
-            action, bound = solve_piecewise(bundle)
-            bundle.offer(action)
-        if not bundle.risk - bound <= max(1e-3 * tol * bundle.unit, 4 * bundle.noise):
-            bundle.descend()
-            bundle.polish()
-            bound = max(bound, bundle.lower_bound(0.1 * tol * spread_at(bundle.centre)[0]))
-        action = bundle.centre
+        bound = _minimize(bundle, tol, spread_at)
+        point, method = bundle.centre, "convex loss: tangent planes"
         if feasible.whole:
-            search = WholeSearch(bundle, tol * spread_at(action)[0])
-            bound, action, method = search.run(bound), search.best, "convex loss: branch and bound on tangent planes"
-        elif objective.loss.has_kinks:
-            action = _snap(bundle, objective)
-    actions = (feasible.project(action) if feasible.whole else action).reshape(1, *feasible.shape) + 0.0
-    risk = objective.risk(actions)
+            search = WholeSearch(bundle, tol * spread_at(point))
+            bound, point, method = search.run(bound), search.best, "convex loss: branch and bound on tangent planes"
+        elif tangents.has_kinks:
+            point = _snap(tangents, feasible, objective, point, 1e-9 * bundle.reach)
+    actions = point.reshape(1, *feasible.shape) + 0.0
+    risk, spread = objective.assess(actions, region)
     if not np.isfinite(risk[0]):
         raise no_finite_risk(objective, actions)
-    return Solution(actions, risk, np.minimum(bound, risk), spread_at(actions), method)
+    return Solution(actions, risk, np.minimum(bound, risk), spread, method)
 
 
-def _start(tangents: Tangents, feasible: FeasibleSet, objective: Objective) -> tuple[Array, bool]:
-    """A feasible action to start from, and whether the risk and its slope are finite there."""
+def _minimize(bundle: Bundle, tol: float, spread_at: Callable[[Array], float]) -> float:
+    """Move the bundle's centre to the minimum over real actions. Returns a proven bound on the risk."""
+    tangents, bound = bundle.tangents, -np.inf
+    if tangents.separable and tangents.piecewise_linear and bundle.feasible.cones is None:
+        bundle.descend(enough=1e-2)
+        vertex, bound = solve_piecewise(bundle)
+        bundle.offer(vertex)
+        if bundle.risk - bound <= max(1e-3 * tol * bundle.unit, 4 * bundle.noise):
+            return bound
+    bundle.descend()
+    bundle.polish()
+    return max(bound, bundle.lower_bound(0.1 * tol * spread_at(bundle.centre)))
+
+
+def _start(tangents: Tangents, feasible: FeasibleSet, objective: Objective) -> Array | None:
+    """A feasible action at which the risk and its slope are finite."""
     for guesses in _guesses(feasible, objective):
         risks = [tangents.at(guess)[0] for guess in guesses]
         if min(risks) < np.inf:
-            return guesses[np.argmin(risks)], True
-    return feasible.point, False
+            return guesses[np.argmin(risks)]
+    return None
 
 
 def _guesses(feasible: FeasibleSet, objective: Objective) -> Iterator[list[Array]]:
@@ -116,10 +128,11 @@ def draws_like_action(objective: Objective, size: int) -> list[Array]:
     return [draws for draws in flat if draws.shape[1] in (1, size)]
 
 
-def _snap(bundle: Bundle, objective: Objective) -> Array:
-    """The centre with each entry that lies on a draw, but for rounding, moved exactly onto it."""
-    centre, feasible = bundle.centre, bundle.feasible
-    point, reach = centre.copy(), 1e-9 * bundle.reach + 8 * np.spacing(np.abs(centre))
+def _snap(
+    tangents: Tangents, feasible: FeasibleSet, objective: Objective, centre: Array, reach: Array | float
+) -> Array:
+    """`centre` with each entry that is within `reach` of a draw, or of 0, moved exactly onto it if that is no worse."""
+    point, reach = centre.copy(), reach + 8 * np.spacing(np.abs(centre))
     for draws in [np.zeros((1, 1)), *draws_like_action(objective, len(centre))]:
         draws = np.broadcast_to(draws, (len(draws), len(centre)))
         rows, entries = np.nonzero((draws >= centre - reach) & (draws <= centre + reach))
@@ -127,4 +140,7 @@ def _snap(bundle: Bundle, objective: Objective) -> Array:
         point[entries[order]] = draws[rows[order], entries[order]]
     if (point == centre).all() or not feasible.holds(point):
         return centre
-    return point if bundle.tangents.risk(point) <= bundle.risk + 4 * bundle.noise else centre
+    risk, slope = tangents.at(centre)
+    losses = objective.losses(centre.reshape(1, *feasible.shape))
+    noise = 8 * EPSILON * (objective.mean(np.abs(losses))[0] + np.abs(slope) @ np.abs(centre))
+    return point if tangents.risk(point) <= risk + noise else centre

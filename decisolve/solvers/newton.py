@@ -136,7 +136,7 @@ class _Block:
         system[:, size:, size:] = ~active[..., None] * np.eye(used.sum())
         room = np.where(active, self.limits[used] - self.points[some] @ self.walls[used].T, 0.0) / norms
         found = _solve(system, np.hstack([-slopes * scale, room]))
-        multipliers = np.zeros((len(some), len(used)))
+        multipliers = np.zeros((len(some), len(self.walls)))
         multipliers[:, used] = found[:, size:] / norms * active
         return found[:, :size] * scale, multipliers
 
@@ -170,7 +170,7 @@ class _Block:
 
 
 def _is_finite(state: Array) -> Array:
-    return (np.abs(state) < STEEPEST).all(axis=1)
+    return np.abs(state).max(axis=1) < STEEPEST
 
 
 def _solve(matrices: Array, values: Array) -> Array:

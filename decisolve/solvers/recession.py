@@ -31,7 +31,7 @@ def refuse_falling_ray(tangents: Tangents, feasible: FeasibleSet, start: Array, 
             return
         stride = stride * (1e3 if rates and rate > 0.999 * rates[-1] else 2.0)
         point = start + stride
-        rates.append(rate)
+        rates.append(float(rate))
     raise no_minimum(point)
 
 
