@@ -49,6 +49,13 @@ def test_the_shortest_interval_picks_the_narrow_mode():
     assert ds.posterior_mode(posterior) == pytest.approx(300, abs=1e-10)
 
 
+@pytest.mark.parametrize("posterior", [stats.alpha(3.57), stats.norminvgauss(1.25, 0.5)], ids=["alpha", "nig"])
+def test_families_with_fragile_quantiles(posterior):
+    interval = ds.credible_interval(posterior, 0.9)
+    np.testing.assert_allclose(posterior.pdf([interval.lower, interval.upper]), interval.k, rtol=1e-9)
+    assert posterior.cdf(interval.upper) - posterior.cdf(interval.lower) == pytest.approx(0.9, abs=1e-8)
+
+
 def test_equal_tails_have_no_level():
     interval = ds.credible_interval(stats.gamma([2, 5]), 0.9, kind="equal_tailed")
     np.testing.assert_allclose([interval.lower, interval.upper], stats.gamma([2, 5]).interval(0.9))

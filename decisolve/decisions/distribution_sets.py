@@ -101,7 +101,9 @@ def _shortest(distribution: Distribution, mass: float) -> tuple[Array, Array, Ar
         return part.quantile((1 - mass) / (1 + np.exp(-odds))), part.upper_quantile((1 - mass) / (1 + np.exp(odds)))
 
     def imbalance(part: Distribution, lower: Array, upper: Array) -> Array:
-        return np.nan_to_num(np.subtract(*np.hsplit(part.log_density(np.hstack([lower, upper])), 2)))
+        ends = np.hstack([lower, upper])
+        heights = np.where(np.isfinite(ends), part.log_density(np.where(np.isfinite(ends), ends, 0.0)), -np.inf)
+        return np.nan_to_num(np.subtract(*np.hsplit(heights, 2)))
 
     # An end may also rest on a landmark, such as the edge of a gap in the support, where the width jumps.
     marks, size = distribution.landmarks(), distribution.size
@@ -116,7 +118,12 @@ def _shortest(distribution: Distribution, mass: float) -> tuple[Array, Array, Ar
     np.copyto(upper[:, -marks.shape[1] :], marks, where=on_upper)
     order = np.argsort(odds, axis=1, kind="stable")
     odds, lower, upper = (np.take_along_axis(part, order, axis=1) for part in (odds, lower, upper))
-    signs = imbalance(distribution, lower, upper)
+    # In far tails some families' quantiles fail, and give ends between which the mass cannot lie.
+    inner = distribution.quantile(np.array([[1 - mass, mass]]))
+    slack = 1e-9 * (marks.max(axis=1, keepdims=True) - marks.min(axis=1, keepdims=True))
+    failed = ~((lower <= inner[:, :1] + slack) & (upper >= inner[:, 1:] - slack) & (lower <= upper))
+    lower, upper = np.where(failed, -np.inf, lower), np.where(failed, np.inf, upper)
+    signs = np.where(failed, np.nan, imbalance(distribution, lower, upper))
     owner, place = np.nonzero((signs[:, :-1] < 0) & (signs[:, 1:] >= 0) & np.isfinite(np.diff(odds, axis=1)))
 
     def at_odds(brackets: Array, points: Array) -> Array:

@@ -104,8 +104,13 @@ class Distribution(ABC):
         return np.reshape(function(table.reshape((-1, *shape))), table.shape)[repeat, :, self._origin]
 
 
+def as_parameter(value: Any) -> Array:
+    """A copy of a parameter in 64 bits."""
+    value = np.asarray(value)
+    return value.astype(np.int64 if value.dtype.kind in "iu" else np.float64)
+
+
 def flat_parameter(value: Any, shape: tuple[int, ...]) -> Array:
     """One number a problem, or a single number where the batch shares it."""
-    value = np.asarray(value)
-    value = value.astype(np.float64) if value.dtype.kind not in "iu" else value.astype(np.int64)
+    value = as_parameter(value)
     return value.reshape(()) if value.size == 1 else np.broadcast_to(value, shape).reshape(-1)

@@ -20,7 +20,8 @@ from decisolve.posteriors.numpyro_families import (
     scipy_twin,
 )
 from decisolve.posteriors.sample import Sample
-from decisolve.posteriors.scipy_families import NewStyle, classic_parameters, has_only_a_density, read_classic
+from decisolve.posteriors.scipy_families import NewStyle, classic_parameters, has_formula, read_classic
+from decisolve.posteriors.tabulated import Tabulated
 
 # A multivariate posterior gets this many draws, or as many as fit in `_MOST_NUMBERS`, but never under `_FEWEST_DRAWS`.
 _DRAWS = 2**16
@@ -98,11 +99,7 @@ def read_family(given: Any) -> Distribution | Multivariate | None:
     if hasattr(given, "log_prob"):
         return Multivariate(given) if given.event_shape else read_numpyro(given)
     if hasattr(given, "ppf"):
-        distribution = read_classic(given)
-        if not has_only_a_density(given) or distribution.batch.shape:
-            return distribution
-        # SciPy would get each quantile from nested integrals, which is slow and steps over distant modes.
-        return read_density(Density(given.logpdf, lower=distribution.lower[0], upper=distribution.upper[0]))
+        return _with_sound_quantiles(given, read_classic(given))
     if hasattr(given, "icdf"):
         return NewStyle(given)
     return Multivariate(given) if names & {"multi_rv_frozen", "gaussian_kde"} else None
@@ -126,3 +123,14 @@ def named_family(given: Any) -> tuple[str, dict[str, Any]] | None:
         if type(given).__name__ == "Binomial":
             return "binom", {"n": given.n, "p": given.p}
     return None
+
+
+def _with_sound_quantiles(given: Any, distribution: Distribution) -> Distribution:
+    """Without a formula SciPy searches for each quantile, which is slow, fails in tails and steps over distant modes."""
+    if distribution.discrete or has_formula(given, "ppf") or not has_formula(given, "pdf"):
+        return distribution
+    lower, upper = distribution.lower, distribution.upper
+    if not has_formula(given, "cdf") and not distribution.batch.shape:
+        return read_density(Density(given.logpdf, lower=lower[0], upper=upper[0]))
+    log_density = lambda rows, x: distribution.rows(rows).log_density(x)
+    return Tabulated(log_density, distribution.landmarks(), lower, upper, distribution.batch.shape)

@@ -109,7 +109,19 @@ class Mesh:
         """Panels between the landmarks, and on out to where the density vanishes or float64 ends."""
         frame, edges = _edges(distribution, landmarks)
         probes = np.minimum(edges, frame.last[:, None] - 1) if distribution.discrete else edges
-        alive = distribution.log_density(probes) > _LEAST_LOG_DENSITY
+        heights = distribution.log_density(probes)
+        alive = heights > _LEAST_LOG_DENSITY
+        # A power tail stops at its last edge before underflow, from where the rest can be extrapolated.
+        fading = alive & (heights < _LEAST_LOG_DENSITY / 3) & (not distribution.discrete)
+        distances = np.where(fading, (edges - frame.center[:, None]) / frame.span[:, None], 0.0)
+        first = np.where(distances < -1e7, edges, np.inf).min(axis=1)
+        last = np.where(distances > 1e7, edges, -np.inf).max(axis=1)
+        frame = replace(
+            frame,
+            first=np.where(np.isfinite(first) & np.isinf(distribution.lower), first, frame.first),
+            last=np.where(np.isfinite(last) & np.isinf(distribution.upper), last, frame.last),
+        )
+        edges = np.clip(edges, frame.first[:, None], frame.last[:, None])
         alive |= (edges >= landmarks.min(axis=1, keepdims=True)) & (edges <= landmarks.max(axis=1, keepdims=True))
         after_first = np.logical_or.accumulate(alive, axis=1)[:, 1:]
         before_last = np.logical_or.accumulate(alive[:, ::-1], axis=1)[:, :0:-1]

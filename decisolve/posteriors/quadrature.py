@@ -24,6 +24,9 @@ _TOLERANCE = 2e-11
 _NEGLIGIBLE_MASS = 1e-13
 # No cost is this large: an integrand that grows past it is on its way to overflow.
 _HUGE = 1e100
+# A density that stops after a node of less weight than this has underflowed, rather than ended.
+_UNDERFLOWING = 1e-150
+_EVEN = np.full(ORDER, 1 / ORDER)
 _MOST_ROUNDS = 60
 _MOST_PANELS = 2**15
 _MOST_PANELS_IN_ALL = 2**19
@@ -59,7 +62,8 @@ def resolve(distribution: Distribution, landmarks: Array) -> Mesh:
     """A mesh that resolves a density, which need not be normalised."""
     mesh = Mesh.around(distribution, landmarks)
     if np.isfinite(mesh.masses).all() and (mesh.total(mesh.masses) > 0).all():
-        integral = integrate(mesh, lambda rows, x: np.ones(x.shape))
+        with np.errstate(all="ignore"):
+            integral = _Integration(mesh, lambda rows, x: np.ones(x.shape), None, centered=False).run()
         if not integral.diverges.any():
             return integral.panels[0] if integral.refined.any() else mesh
     raise DecisionError(
@@ -99,12 +103,12 @@ def integrate(mesh: Mesh, integrand: Integrand, switches: Integrand | None = Non
     Panels are also cut wherever one of the `switches` changes sign. Without them, kinks and jumps are closed in on.
     """
     with np.errstate(all="ignore"):
-        return _Integration(mesh, integrand, switches).run()
+        return _Integration(mesh, integrand, switches, centered=True).run()
 
 
 class _Integration:
-    def __init__(self, mesh: Mesh, integrand: Integrand, switches: Integrand | None) -> None:
-        self.whole, self.integrand, self.switches = mesh, integrand, switches
+    def __init__(self, mesh: Mesh, integrand: Integrand, switches: Integrand | None, centered: bool) -> None:
+        self.whole, self.integrand, self.switches, self.centered = mesh, integrand, switches, centered
         self.value, self.error, self.mass = np.zeros((3, mesh.size))
         # The sum of the values that are not finite, where they count.
         self.infinite = np.zeros(mesh.size)
@@ -118,12 +122,16 @@ class _Integration:
         for turn in range(_MOST_ROUNDS + 1):
             raw = np.asarray(self.integrand(mesh.owner, mesh.nodes), dtype=np.float64)
             values = self._finite_part(mesh, raw)
-            sums = np.einsum("prn,pn->pr", mesh.rules, values)
             sizes = np.einsum("pn,pn->p", mesh.weights, np.abs(values))
-            errors = np.abs(sums[:, 1]) + np.abs(sums[:, 2])
             if turn == 0:
                 self._follow_tails(raw, mesh.total(sizes))
-                allowed = _TOLERANCE * _scale(mesh, values, sums[:, 0])
+                self._heed_barriers(raw)
+                first = mesh.total(np.einsum("pn,pn->p", mesh.weights, values))
+                allowed = _TOLERANCE * _scale(mesh, values, first)
+                # Measuring from a first estimate of the mean keeps an added constant out of the error.
+                origin = first / mesh.total(mesh.masses) * self.centered
+            sums = np.einsum("prn,pn->pr", mesh.rules, values - origin[mesh.owner, None])
+            errors = np.abs(sums[:, 1]) + np.abs(sums[:, 2])
             rounding = np.clip(1e4 * mesh.grain**2, 1e-13, 1e-4)
             rough = errors > np.maximum(allowed[mesh.owner], rounding * sizes)
             # A kink or a jump spoils one piece of a panel. If all are as rough as it was, that is rounding error.
@@ -131,7 +139,7 @@ class _Integration:
             improved = np.bincount(source, ~(roughness > inherited / 20) | (roughness > 1e-5))
             rough &= improved[source] > 0
             live = (self.infinite == 0) & ~self.diverges & (self.allowance > 0) & (turn < _MOST_ROUNDS)
-            panels, points = self._cuts(mesh, raw, rough, live[mesh.owner] & mesh.divisible)
+            panels, points = self._cuts(mesh, rough, live[mesh.owner] & mesh.divisible)
             kept = np.ones(len(mesh.owner), dtype=bool)
             kept[panels] = False
             parts.append((mesh, values, kept))
@@ -144,7 +152,7 @@ class _Integration:
             mesh, source = mesh.pieces(panels, points)
             inherited = roughness[source]
             self.allowance -= np.bincount(mesh.owner, minlength=mesh.size)
-        mean = self.value / self.mass
+        mean = origin + self.value / self.mass
         spread = sum(part.total(np.where(kept, _deviations(part, values, mean), 0.0)) for part, values, kept in parts)
         value = np.where(self.infinite == 0, mean, self.infinite)
         return Integral(value, self.error / self.mass, spread / self.mass, self.diverges, refined, parts)
@@ -167,11 +175,11 @@ class _Integration:
             return
         bounds = np.searchsorted(usable, mesh.starts * ORDER)
         for side, place, inwards in ((0, bounds[:-1], 1), (-1, bounds[1:] - 1, -1)):
-            outer, inner = usable.take(place, mode="clip"), usable.take(place + 3 * inwards, mode="clip")
+            outer, inner, check = (usable.take(place + steps * inwards, mode="clip") for steps in (0, 3, 12))
             at_limit = outer == (mesh.starts[1:] * ORDER - 1 if side else mesh.starts[:-1] * ORDER)
             overflows = ~at_limit & ~np.isfinite(raw.take(outer - inwards, mode="clip"))
             # Otherwise the density stops short, and nothing lies beyond.
-            goes_on = (at_limit | overflows | (weights[outer] < 1e-150)) & (np.diff(bounds) > 3)
+            goes_on = (at_limit | overflows | (weights[outer] < _UNDERFLOWING)) & (np.diff(bounds) > 3)
             if mesh.frame.distribution.discrete:
                 goes_on &= np.isinf(mesh.frame.distribution.upper if side else mesh.frame.distribution.lower)
             anchor = mesh.frame.tail_anchor(side)
@@ -187,13 +195,30 @@ class _Integration:
             extra = beyond - np.where(at_limit, raw[outer] * held, 0.0)
             extra = np.where(goes_on & np.isfinite(extra), extra, 0.0)
             self.value += np.where(at_limit, extra, 0.0)
-            self.error += np.abs(extra) * np.where(at_limit, 0.1, 1.0)
+            # A true power law gives the same remainder through any two nodes.
+            other = remainder(
+                raw[outer] * density[outer], raw[check] * density[check], distances[0], np.abs(nodes[check] - anchor)
+            )
+            self.error += np.fmin(np.abs(extra), np.where(at_limit, 10 * np.abs(other - beyond), np.inf))
 
-    def _cuts(self, mesh: Mesh, raw: Array, rough: Array, open_: Array) -> tuple[Array, Array]:
+    def _heed_barriers(self, raw: Array) -> None:
+        """An infinite value that a switch turns on is meant, however little mass it has."""
+        mesh = self.whole
+        if self.switches is None or not np.isinf(raw).any():
+            return
+        signs = np.sign(self.switches(mesh.owner, mesh.nodes)).reshape(-1, raw.size)
+        raw, weights, owner = raw.ravel(), mesh.weights.ravel(), np.repeat(mesh.owner, ORDER)
+        (before,) = np.nonzero((np.abs(np.diff(signs)) > 0).any(axis=0) & (np.diff(owner) == 0))
+        for near, far in ((before, before + 1), (before + 1, before)):
+            has_mass = (weights[far] > 0) | ((weights[near] > 0) & (weights[near] < _UNDERFLOWING))
+            meant = far[np.isfinite(raw[near]) & np.isinf(raw[far]) & has_mass]
+            np.add.at(self.infinite, owner[meant], raw[meant])
+
+    def _cuts(self, mesh: Mesh, rough: Array, open_: Array) -> tuple[Array, Array]:
         """Where to cut the `open_` panels: at the roots of the switches, or else into four if they are rough."""
         panels, points = np.zeros(0, dtype=np.intp), np.zeros(0)
         if self.switches is not None:
-            panels, points = self._roots(self.switches, mesh, raw, rough, open_)
+            panels, points = self._roots(self.switches, mesh, rough, open_)
         quartered = rough & open_
         quartered[panels] = False
         if not quartered.any():
@@ -201,54 +226,49 @@ class _Integration:
         more = mesh.even_cuts(np.where(quartered, 4, 1))
         return np.concatenate([panels, more[0]]), np.concatenate([points, more[1]])
 
-    def _roots(self, switches: Integrand, mesh: Mesh, raw: Array, rough: Array, open_: Array) -> tuple[Array, Array]:
+    def _roots(self, switches: Integrand, mesh: Mesh, rough: Array, open_: Array) -> tuple[Array, Array]:
         levels = switches(mesh.owner, mesh.nodes)
-        changes = np.abs(np.diff(np.sign(levels), axis=2)) > 0
+        # Only a switch that comes near to 0 in a panel, for how much it varies there, is looked at closely.
+        mean, square = levels @ _EVEN, levels**2 @ _EVEN
+        open_ = open_ & (mesh.right - mesh.left > 1e-13 * np.minimum(mesh.frame.span[mesh.owner], np.abs(mesh.left)))
+        which, panels = np.nonzero(open_ & (square > 0) & ~(0.94 * square < mean**2))
+        levels, weighty = levels[which, panels], mesh.masses[panels] > _NEGLIGIBLE_MASS
+        changes = np.abs(np.diff(np.sign(levels), axis=1)) > 0
+        count = changes.sum(axis=1)
+        (level_only,) = np.nonzero(weighty & (count == 0))
+        dips, bottoms = _dips(mesh.nodes[panels[level_only]], np.abs(levels[level_only]))
+        dips = panels[level_only[dips]]
         # A switch that repeats for ever, as that of floor does, is followed only as far as it matters.
-        wanted = open_ & (rough | (mesh.masses > _NEGLIGIBLE_MASS) | (changes.sum(axis=2).max(axis=0, initial=0) <= 2))
-        wanted &= mesh.right - mesh.left > 1e-13 * np.minimum(mesh.frame.span[mesh.owner], np.abs(mesh.left))
-        which, panels, place = np.nonzero(changes & wanted[:, None])
-        owner, sides = mesh.owner[panels], (place, place + 1)
-        # An infinite value that a switch turns on is meant, however little mass it has.
-        ends = raw[panels, place] + raw[panels, place + 1]
-        meant = np.isinf(ends) & (np.isfinite(raw[panels, place]) | np.isfinite(raw[panels, place + 1]))
-        meant &= (mesh.weights[panels, place] > 0) & (mesh.weights[panels, place + 1] > 0)
-        np.add.at(self.infinite, owner[meant], ends[meant])
+        pair, place = np.nonzero(changes & (weighty | rough[panels] | (count <= 2))[:, None])
+        which, panels, sides = which[pair], panels[pair], np.array([place, place + 1])
+        owner = mesh.owner[panels]
 
         def level(brackets: Array, x: Array) -> Array:
             x = np.round(x) if mesh.frame.distribution.discrete else x
             return switches(owner[brackets], x)[which[brackets], np.arange(len(brackets))]
 
-        left, right = (mesh.nodes[panels, side] for side in sides)
-        _, roots = find_roots(level, left, right, *(levels[which, panels, side] for side in sides))
-        dips, bottoms = _dips(mesh.nodes, levels, wanted & (mesh.masses > _NEGLIGIBLE_MASS))
+        _, roots = find_roots(level, *mesh.nodes[panels, sides], *levels[pair, sides])
         return np.concatenate([panels, dips]), np.concatenate([roots, bottoms])
 
 
-def _dips(nodes: Array, levels: Array, wanted: Array) -> tuple[Array, Array]:
-    """Where a parabola through three values of a switch suggests two roots between neighbouring nodes."""
-    sizes = np.abs(levels)
-    lowest = sizes.argmin(axis=2)
-    # A switch that falls all the way to a panel's edge has at most one root nearby, which its neighbour sees.
-    which, panels = np.nonzero(wanted & (np.abs(np.sign(levels).sum(axis=2)) == ORDER))
-    place = np.clip(lowest[which, panels], 1, ORDER - 2)[:, None] + np.arange(-1, 2)
-    x, y = nodes[panels[:, None], place], sizes[which[:, None], panels[:, None], place]
-    slopes = np.diff(y, axis=1) / np.diff(x, axis=1)
-    bend = (slopes[:, 1] - slopes[:, 0]) / (x[:, 2] - x[:, 0])
-    bottom = (x[:, 0] + x[:, 1]) / 2 - slopes[:, 0] / (2 * bend)
-    depth = y[:, 1] - bend * (x[:, 1] - bottom) ** 2
-    margin = 1e-6 * (x[:, 2] - x[:, 0])
-    found = (bend > 0) & (bottom > x[:, 0] + margin) & (bottom < x[:, 2] - margin) & (depth < y.min(axis=1) / 2)
-    return panels[found], bottom[found]
+def _dips(nodes: Array, sizes: Array) -> tuple[Array, Array]:
+    """The rows, and points, where a parabola through three sizes of a switch suggests two roots between nodes."""
+    around = np.arange(len(sizes))[:, None], np.clip(sizes.argmin(axis=1), 1, ORDER - 2)[:, None] + np.arange(-1, 2)
+    (x0, x1, x2), (y0, y1, y2) = nodes[around].T, sizes[around].T
+    slope = (y1 - y0) / (x1 - x0)
+    bend = ((y2 - y1) / (x2 - x1) - slope) / (x2 - x0)
+    bottom = (x0 + x1) / 2 - slope / (2 * bend)
+    inside = np.minimum(bottom - x0, x2 - bottom) > 1e-6 * (x2 - x0)
+    (rows,) = np.nonzero((bend > 0) & inside & (y1 - bend * (x1 - bottom) ** 2 < sizes.min(axis=1) / 2))
+    return rows, bottom[rows]
 
 
 def _deviations(mesh: Mesh, values: Array, mean: Array) -> Array:
     return np.einsum("pn,pn->p", mesh.weights, np.abs(values - mean[mesh.owner, None]))
 
 
-def _scale(mesh: Mesh, values: Array, sums: Array) -> Array:
+def _scale(mesh: Mesh, values: Array, total: Array) -> Array:
     """What errors are measured against: the integral or its spread, whichever is less, unless that is next to 0."""
-    total = mesh.total(sums)
     spread = mesh.total(_deviations(mesh, values, total / mesh.total(mesh.masses)))
     least, most = np.minimum(np.abs(total), spread), np.maximum(np.abs(total), spread)
-    return np.maximum(least, 1e-2 * most)
+    return np.maximum(least, 1e-2 * np.where(spread > 1e-14 * most, spread, most))

@@ -8,7 +8,7 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
-from decisolve.posteriors.distribution import Distribution, flat_parameter
+from decisolve.posteriors.distribution import Distribution, as_parameter, flat_parameter
 
 _CLASSIC = {"log_density": "logpdf", "cdf": "cdf", "sf": "sf", "quantile": "ppf", "upper_quantile": "isf"}
 _NEW_STYLE = {"log_density": "logpdf", "cdf": "cdf", "sf": "ccdf", "quantile": "icdf", "upper_quantile": "iccdf"}
@@ -18,11 +18,12 @@ class Classic(Distribution):
     """A family such as `scipy.stats.gamma` with its parameters, by name, `loc` and `scale` included."""
 
     def __init__(self, family: Any, parameters: dict[str, Any]) -> None:
+        parameters = {name: as_parameter(value) for name, value in parameters.items()}
         # The one parameter of a Poisson binomial is a vector, so its batch cannot be taken apart like the others.
         self._vectors = {name: parameters[name] for name in ("p",) if family.name == "poisson_binom"}
         numbers = {name: value for name, value in parameters.items() if name not in self._vectors}
         with np.errstate(all="ignore"):
-            lower, upper = family.support(**{name: np.asarray(value) for name, value in parameters.items()})
+            lower, upper = family.support(**parameters)
         self._shape = np.broadcast_shapes(np.shape(lower), np.shape(upper), *map(np.shape, numbers.values()))
         self._family, self._given = family, parameters
         self._parameters = {name: flat_parameter(value, self._shape) for name, value in numbers.items()}
@@ -139,12 +140,12 @@ def classic_parameters(given: Any) -> dict[str, Any]:
     return dict(zip(names, given.args)) | given.kwds
 
 
-def has_only_a_density(given: Any) -> bool:
-    """Whether a continuous family defines neither its cdf nor its quantiles."""
+def has_formula(given: Any, method: str) -> bool:
+    """Whether a continuous family defines its "pdf", "cdf" or "ppf" itself, rather than inherit a numerical one."""
     import scipy.stats
 
     family = type(getattr(given, "dist", given))
-    return all(getattr(family, name) is getattr(scipy.stats.rv_continuous, name) for name in ("_cdf", "_ppf"))
+    return getattr(family, f"_{method}") is not getattr(scipy.stats.rv_continuous, f"_{method}")
 
 
 def _is_stock(family: Any) -> bool:
