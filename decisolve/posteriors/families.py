@@ -126,7 +126,7 @@ def named_family(given: Any) -> tuple[str, dict[str, Any]] | None:
 
 
 def _with_sound_quantiles(given: Any, distribution: Distribution) -> Distribution:
-    """Without a formula SciPy searches for each quantile, which is slow, fails in tails and steps over distant modes."""
+    """Without a formula SciPy searches for each quantile, which is slow, fails in tails and misses far modes."""
     if distribution.discrete or has_formula(given, "ppf") or not has_formula(given, "pdf"):
         return distribution
     lower, upper = distribution.lower, distribution.upper
