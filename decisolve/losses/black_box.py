@@ -34,7 +34,7 @@ class BlackBox(Loss):
 
     def values(self, actions: Array, states: States, params: Params) -> Array:
         result = np.empty(table_shape(actions, states, params))
-        with jax.enable_x64(True), np.errstate(all="ignore"):
+        with jax.enable_x64(True), jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
             for row, out in enumerate(result):
                 own = lambda array, row=row: array[row if len(array) > 1 else 0]
                 keywords = {name: own(value).item() for name, value in params.items()}

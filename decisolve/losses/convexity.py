@@ -25,7 +25,7 @@ Curvature = tuple[bool, bool]
 def is_convex(graph: Graph, inputs: Inputs, lower: Array, upper: Array, *, read_states: bool) -> bool:
     """Whether the graph is convex for every draw, over the box from `lower` to `upper`.
 
-    `inputs` have two batch axes. Without `read_states`, the proof holds whatever the states are.
+    `inputs` have two batch axes. Without `read_states` they lack the states, and the proof holds for any.
     """
     with np.errstate(all="ignore"):
         return _Proof(graph, inputs, Range(with_batch_axes(lower, 2), with_batch_axes(upper, 2)), read_states).run()
@@ -69,7 +69,7 @@ class _Proof:
         return True
 
     def prove_directly(self, index: int) -> Curvature | None:
-        inputs = {key: value for key, value in self.inputs.items() if self.read_states or not key.startswith(STATE)}
+        inputs = self.inputs
         try:
             if (curve := as_curve(self.graph, index)) is not None:
                 known = all(key in inputs or key in (ACTION, "shift") for key in curve.inputs)

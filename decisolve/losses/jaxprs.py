@@ -22,7 +22,8 @@ def replay(function: Callable[..., Any], *args: Any) -> Any:
     with jax.enable_x64(True), np.errstate(all="ignore"):
         # A new lambda defeats jax's cache of traces, which would not see a changed global.
         jaxpr, shapes = jax.make_jaxpr(lambda *inner: function(*inner), return_shape=True)(*abstract)
-        return jax.tree.unflatten(jax.tree.structure(shapes), _run(jaxpr, symbols))
+        with jax.ensure_compile_time_eval():
+            return jax.tree.unflatten(jax.tree.structure(shapes), _run(jaxpr, symbols))
 
 
 def _run(jaxpr: Any, args: Sequence[Any]) -> list[Any]:
@@ -109,7 +110,7 @@ def _reduction(function: Any) -> Callable[..., Any]:
 
 _UFUNCS: dict[str, Any] = {
     **{name: curve.numpy for name, curve in CURVES.items() if name != "round"},
-    **{name: getattr(np, name) for name in ("add", "sin", "cos", "tan", "ceil", "exp2", "square")},
+    **{name: getattr(np, name) for name in ("add", "sin", "cos", "tan", "ceil", "exp2", "log2", "square")},
     **{"add_any": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative},
     **{"max": np.maximum, "min": np.minimum, "pow": np.power, "rem": np.fmod, "is_finite": np.isfinite},
     **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal, "eq": np.equal},
@@ -162,6 +163,10 @@ _MOVED_ARGUMENTS = {
 _LIBRARY: dict[tuple[Any, int, int], Any] = {
     ("logaddexp", 2, 1): np.logaddexp,
     ("xlogx", 1, 1): CURVES["xlogx"].numpy,
+    ("_xlogx", 1, 1): CURVES["xlogx"].numpy,
+    ("_rel_entr", 2, 1): scipy.special.rel_entr,
+    ("ndtr", 1, 1): scipy.special.ndtr,
+    ("log_ndtr", 1, 1): scipy.special.log_ndtr,
     ("xlogy", 2, 1): scipy.special.xlogy,
     ("remainder", 2, 1): np.remainder,
     ("floor_divide", 2, 1): np.floor_divide,

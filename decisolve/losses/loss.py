@@ -11,6 +11,8 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from decisolve.arrays import Array, Params, States, leaves, map_states, take_rows
@@ -82,16 +84,23 @@ class TracedLoss(Loss):
         readers = [step for step in graph.steps if any(is_state[i] for i in step.args)]
         return bool(readers) and all(step.op == "eq" for step in readers)
 
-    def inputs(self, states: States, params: Params) -> dict[str, Any]:
-        """Every input of the graph but the action, with (problems, draws) as the last two axes."""
+    def inputs(self, states: States, params: Params, *, resident: bool = False) -> dict[str, Any]:
+        """Every input of the graph but the action, with (problems, draws) as the last two axes.
+
+        Draws on an accelerator are fetched, unless they are to stay `resident`.
+        """
         inputs = {key: with_batch_axes(value, 2) for key, value in self.constants.items()}
         given = named_states(states) | {param_key(name): value[:, None] for name, value in params.items()}
-        return inputs | {key: _draws_last(value) for key, value in given.items() if key in self.graph.inputs}
+        return inputs | {
+            key: _draws_last(value if resident else np.asarray(value))
+            for key, value in given.items()
+            if key in self.graph.inputs
+        }
 
     def run(self, graph: Graph, actions: Array, states: States, params: Params) -> list[Array]:
         """The outputs of a graph derived from this loss, each (*its shape, problems, draws)."""
         rows, draws = table_shape(actions, states, params)
-        inputs = self.inputs(states, params) | {ACTION: _draws_last(actions)}
+        inputs = self.inputs(states, params) | {ACTION: _draws_last(np.asarray(actions))}
         results = [np.empty((*graph.steps[i].shape, rows, draws)) for i in graph.outputs]
         across = min(draws, max(256, PIECE // graph.width))
         down = max(1, PIECE // (across * graph.width))
@@ -133,8 +142,11 @@ class TracedLoss(Loss):
 
     def is_convex(self, states: States, params: Params, lower: Array, upper: Array) -> bool:
         """Whether the loss is proven convex in the action between `lower` and `upper`, at each of these states."""
-        inputs = self.inputs(states, params)
-        return any(is_convex(self.graph, inputs, lower, upper, read_states=read) for read in (False, True))
+        # Most proofs hold whatever the states are, and so need no pass over them.
+        prove = lambda read: is_convex(
+            self.graph, self.inputs(states if read else {}, params), lower, upper, read_states=read
+        )
+        return prove(False) or prove(True)
 
 
 class OptionLoss(Loss):
@@ -166,8 +178,11 @@ _NO_ACTION = np.zeros((1, 1))
 
 
 def _draws_last(array: Array) -> Array:
-    array = np.asarray(array, dtype=np.float64)
-    return array if array.ndim == 2 else np.moveaxis(array, (0, 1), (-2, -1))
+    if isinstance(array, np.ndarray):
+        array = array.astype(np.float64, copy=False)
+        return array if array.ndim == 2 else np.moveaxis(array, (0, 1), (-2, -1))
+    with jax.enable_x64(True):
+        return jnp.moveaxis(array.astype(np.float64), (0, 1), (-2, -1))  # type: ignore[return-value]
 
 
 def _piece(value: Any, piece: tuple[Any, ...]) -> Any:

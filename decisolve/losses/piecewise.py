@@ -54,6 +54,19 @@ def as_curve(graph: Graph, index: int) -> Graph | None:
 
 
 def prove_curve(curve: Graph, inputs: Inputs) -> tuple[bool, bool]:
+    """The curvature of what `as_curve` returns. A proof that needs only a few numbers is remembered."""
+    data = {key: inputs[key] for key in _data(curve) if key != "shift"}
+    if any(value.size > 1 for value in data.values()):
+        return _prove_curve(curve, data)
+    return _remembered(curve, tuple((key, value.shape, value.item()) for key, value in data.items()))
+
+
+@lru_cache(CACHE_SIZE)
+def _remembered(curve: Graph, data: tuple[tuple[str, tuple[int, ...], float], ...]) -> tuple[bool, bool]:
+    return _prove_curve(curve, {key: np.full(shape, value)[()] for key, shape, value in data})
+
+
+def _prove_curve(curve: Graph, inputs: Inputs) -> tuple[bool, bool]:
     """A curve is convex if each piece between its switches is, and at each switch it is whole and its slope rises."""
     shape = curve.inputs[ACTION]
     inputs = {"shift": np.zeros((*curve.inputs.get("shift", ()), 1, 1)), **inputs}
@@ -66,8 +79,9 @@ def prove_curve(curve: Graph, inputs: Inputs) -> tuple[bool, bool]:
     if knots is None:
         return UNKNOWN
     gap = _gap(knots)
-    sides = [evaluate(with_slopes(curve, ()), {**data, ACTION: knots + side * gap}, 3) for side in (-1, 0, 1)]
-    values, slopes = (np.stack(np.broadcast_arrays(knots, *parts)[1:]) for parts in zip(*sides))
+    points = np.concatenate([knots - gap, knots, knots + gap], axis=-3)
+    found = evaluate(with_slopes(curve, ()), {**data, ACTION: points}, 3)
+    values, slopes = (np.moveaxis((part + 0 * points).reshape(*shape, 3, *knots.shape[-3:]), -4, 0) for part in found)
     steepest, padding = np.abs(slopes).max(axis=0), np.isnan(knots)
     whole = np.abs(np.diff(values, axis=0)) <= 4 * gap * steepest + 16 * _EPS * np.abs(values[1])
     if not np.all((whole & np.isfinite(values[1])) | padding):

@@ -57,6 +57,19 @@ _pow = _with_slope(
 )
 _abs = _with_slope(lambda x: jnp.abs(x), lambda x, dx: jnp.where(x < 0, -dx, dx))
 
+_erf = _with_slope(partial(jax.lax.erf), lambda x, dx: dx * (2 / np.pi**0.5) * jnp.exp(-(x**2)))
+_erfc = _with_slope(partial(jax.lax.erfc), lambda x, dx: dx * (-2 / np.pi**0.5) * jnp.exp(-(x**2)))
+
+
+def _trigamma(x: Any) -> Any:
+    """In elementary functions, so that slopes of every order are graphs too: a recurrence, then Stirling's series."""
+    y = 1 / (x + 16)
+    series = y * (1 + y * (1 / 2 + y * (1 / 6 - y**2 * (1 / 30 - y**2 * (1 / 42 - y**2 * (1 / 30 - y**2 * 5 / 66))))))
+    return sum((x + k) ** -2 for k in range(16)) + series
+
+
+_digamma = _with_slope(partial(jax.lax.digamma), lambda x, dx: dx * _trigamma(x))
+
 
 def xlogx(x: Any) -> Any:
     return jnp.where(x == 0, 0.0, x * jnp.log(x))
@@ -82,10 +95,10 @@ CURVES = {
     "acos": Curve(np.arccos, jnp.arccos, S_SHAPED, turn=np.inf, domain=(-1.0, 1.0)),
     "atan": Curve(np.arctan, jnp.arctan, S_SHAPED),
     "logistic": Curve(scipy.special.expit, jax.lax.logistic, S_SHAPED),
-    "erf": Curve(scipy.special.erf, jax.lax.erf, S_SHAPED),
-    "erfc": Curve(scipy.special.erfc, jax.lax.erfc, Z_SHAPED, turn=np.inf),
+    "erf": Curve(scipy.special.erf, _erf, S_SHAPED),
+    "erfc": Curve(scipy.special.erfc, _erfc, Z_SHAPED, turn=np.inf),
     "lgamma": Curve(scipy.special.gammaln, jax.lax.lgamma, CONVEX, 1.4616321449683623, (0.0, np.inf), wild=True),
-    "digamma": Curve(scipy.special.psi, jax.lax.digamma, CONCAVE, domain=(_TINY, np.inf), wild=True),
+    "digamma": Curve(scipy.special.psi, _digamma, CONCAVE, domain=(_TINY, np.inf), wild=True),
     "floor": Curve(np.floor, jnp.floor, None),
     "round": Curve(np.rint, jnp.rint, None),
     "sign": Curve(np.sign, jnp.sign, None),

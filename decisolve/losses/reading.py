@@ -112,7 +112,7 @@ def _at_option(function: Function, option: Any, _: Any, state: Any, /, **params:
 def few_draws(states: States) -> States:
     count = leaves(states)[0].shape[1]
     picks = np.arange(PROBES) * (count - 1) // (PROBES - 1)
-    return map_states(lambda leaf: np.asarray(leaf[:1, picks]), states)
+    return map_states(lambda leaf: np.asarray(leaf[:1])[:, picks], states)
 
 
 def probe_actions(space: Space, states: States) -> Array:

@@ -12,10 +12,11 @@ import jax
 import numpy as np
 
 from decisolve.arrays import Array, States
-from decisolve.blocks import map_blocks
+from decisolve.blocks import BLOCK_NUMBERS, map_blocks
 from decisolve.posteriors.batch import Batch
 from decisolve.posteriors.sample import Sample
 from decisolve.posteriors.values import is_chunked
+from decisolve.progress import progress
 
 T = TypeVar("T")
 Work = Callable[[States, Array | None, Any], T]
@@ -45,7 +46,15 @@ def map_draws(work: Work[T], sample: Sample, rows: Array, inputs: Any = None, *,
     def one_block(block: slice) -> T:
         return work(*sample.block(rows[block]), inputs if len(rows[block]) == len(rows) else _take(inputs, block))
 
-    return _join(map_blocks(one_block, len(rows), sample.numbers, parallel=parallel))
+    return _join(map_blocks(one_block, len(rows), _cost(sample, len(rows)), parallel=parallel))
+
+
+@progress("Solving")
+def _cost(sample: Sample, size: int) -> int:
+    """What a problem counts for when blocks are sized. An accelerator wants few and large ones."""
+    if size * sample.numbers <= BLOCK_NUMBERS or jax.default_backend() == "cpu":
+        return sample.numbers
+    return sample.numbers // (1024 if any(isinstance(array, jax.Array) for array in sample.arrays.values()) else 32)
 
 
 def _map_chunks(work: Work[T], sample: Sample, rows: Array, inputs: Any, parallel: bool) -> T:

@@ -46,7 +46,7 @@ def branch_and_bound(objective: Objective, region: Region, tol: float) -> Soluti
 
 
 def _without_absorbed(found: Solution, objective: Objective, region: Region, tol: float) -> Solution:
-    """So far out that `a - x` rounds to `a`, a low risk is an accident of rounding. Search nearer, and claim nothing."""
+    """So far out that `a - x` rounds to `a`, a low risk is an accident. Search nearer, and claim nothing."""
     centre, scale = objective.location
     reach = np.broadcast_to(np.abs(centre) + scale, len(found.risk)).reshape(-1, *[1] * len(region.space.shape))
     far = (np.abs(found.action) > 1e14 * reach) & (np.abs(np.clip(0, region.lower, region.upper)) < 1e9 * reach)

@@ -1,4 +1,4 @@
-"""Run a solver's inner work over the draws, compiled.
+"""Run a solver's inner work over the draws, compiled for the CPU.
 
 One line is finished before the next begins, so its draws stay in the cache and no problem waits for the slowest.
 Constants are arguments and sizes are padded, so one compiled function serves every loss of the same structure.
@@ -15,15 +15,20 @@ import numpy as np
 from decisolve.arrays import Array
 from decisolve.blocks import BLOCK_NUMBERS, checkpoint
 from decisolve.losses.compiling import aligned_empty, call_compiled, padded_size
-from decisolve.losses.evaluation import JAX, Backend, with_batch_axes
+from decisolve.losses.evaluation import with_batch_axes
+from decisolve.losses.fast_math import FAST_OPS
 from decisolve.losses.graph import CONSTANT, STATE
+from decisolve.losses.switches import switches
 from decisolve.solvers.objective import Objective
-from decisolve.solvers.row import Kernel, Row
+from decisolve.solvers.row import Kernel, Row, unfused_backend
 
 LINES_PER_CALL = 512
 
 # XLA vectorises a sum poorly, but sums of whole slices well, so the draws are first folded this many times over.
 FOLDS = 8
+
+# Over more draws than this, storing a result between two passes costs more than it saves.
+APART_WIDTH = 2**16
 
 _WEIGHTS = "weights"
 
@@ -33,6 +38,7 @@ class _Layout(NamedTuple):
 
     constants: tuple[tuple[str, tuple[int, ...]], ...]
     width: int
+    fast: frozenset[str]
 
 
 class CompiledRunner:
@@ -41,7 +47,8 @@ class CompiledRunner:
     def __init__(self, objective: Objective) -> None:
         self.objective, loss = objective, objective.traced
         width = padded_size(objective.count)
-        self.layout = _Layout(tuple((key, value.shape) for key, value in loss.constants.items()), width)
+        fast = frozenset(FAST_OPS) - switches(loss.graph).action_ops
+        self.layout = _Layout(tuple((key, value.shape) for key, value in loss.constants.items()), width, fast)
         # The small arguments travel as one, because each transfer costs more than its contents.
         self.constants = np.concatenate([[0.0, objective.count], *map(np.ravel, loss.constants.values())])
         inputs = loss.inputs(objective.states, objective.params)
@@ -76,13 +83,14 @@ def _each_line(key: tuple[Kernel, Hashable, _Layout], lines: Any, constants: Any
     for name, shape in layout.constants:
         fixed[name] = with_batch_axes(constants[start : start + math.prod(shape)].reshape(shape), 1)
         start += math.prod(shape)
-    # Adding a zero that the compiler cannot see stops it from fusing a multiply into the next add. That would round
-    # differently from the user's function, which at the edge of a jump, or of overflow, is a different loss.
-    backend = Backend(jnp, JAX.ops | {"mul": lambda p, q: p * q + zero, "power": lambda p, k: p**k + zero})
+    backend = unfused_backend(zero)
+    backend = backend._replace(ops=backend.ops | {op: FAST_OPS[op] for op in layout.fast})
 
     def apart(compute: Callable[[], Any]) -> Any:
         # XLA fuses nothing across a branch. Left alone it would fold index arithmetic into the loop over the draws and
         # copy that loop for each fold, and then fail to vectorise it.
+        if layout.width > APART_WIDTH:
+            return compute()
         compute = jax.jit(compute)
         return jax.lax.cond(zero == 0, compute, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(compute)))
 
@@ -93,17 +101,36 @@ def _each_line(key: tuple[Kernel, Hashable, _Layout], lines: Any, constants: Any
         live = jnp.arange(layout.width, dtype=np.float64) < count if weights is None else weights > 0
 
         def mean(values: Any) -> Any:
-            total = _fold(jnp.add, jnp.where(live, values if weights is None else values * weights, 0.0)).sum()
+            total = _reduce(jnp.add, jnp.sum, jnp.where(live, values if weights is None else values * weights, 0.0))
             return total / count if weights is None else total
 
         lesser = lambda p, q: jnp.where(p < q, p, q)
-        least = lambda values: _fold(lesser, _fold(lesser, jnp.where(live, values, jnp.inf))).min()
-        row = Row(fixed | own, 1, backend, mean, least, apart, jnp.where, jax.lax.while_loop, jax.lax.cond)
+        least = lambda values: _reduce(lesser, jnp.min, jnp.where(live, values, jnp.inf))
+        row = Row(fixed | own, 1, backend, mean, least, apart, jnp.where, _loop, jax.lax.cond)
         return jnp.stack(kernel(row, static, *line[1:]))
 
     results = jnp.zeros((len(lines) - 1, *jax.eval_shape(run_line, lines[0]).shape))
     store = lambda i, results: jax.lax.dynamic_update_index_in_dim(results, run_line(lines[i]), i, 0)
     return jax.lax.fori_loop(0, lines[-1, 0].astype(int), store, results)
+
+
+def _loop(going: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
+    """A loop whose numbers travel as one vector: XLA runs a separate piece of code for each array it carries."""
+    places, dtypes = jnp.arange(len(state)), [jnp.result_type(field) for field in state]
+    unpack = lambda packed: type(state)(*(packed[place].astype(dtype) for place, dtype in enumerate(dtypes)))
+
+    def pack(fields: Any) -> Any:
+        packed = jnp.zeros(len(fields))
+        for place, field in enumerate(fields):
+            packed = jnp.where(places == place, field, packed)
+        return packed
+
+    return unpack(jax.lax.while_loop(lambda p: going(unpack(p)), lambda p: pack(step(unpack(p))), pack(state)))
+
+
+def _reduce(combine: Callable[[Any, Any], Any], finish: Callable[[Any], Any], values: Any) -> Any:
+    values = _fold(combine, values)
+    return finish(_fold(combine, values) if finish is jnp.min or values.size > 2048 else values)
 
 
 def _fold(combine: Callable[[Any, Any], Any], values: Any) -> Any:

@@ -5,12 +5,13 @@ more than the larger slope times the width. Secant steps narrow it. Where they s
 beside the nearest switch of the loss, so that the bracket closes on the exact draw.
 """
 
+from dataclasses import replace
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from decisolve.arrays import Array, leaves
+from decisolve.arrays import Array, leaves, map_states
 from decisolve.losses.graph import CACHE_SIZE, Graph, subgraph
 from decisolve.losses.slopes import combine, differentiate, with_slopes
 from decisolve.losses.switches import offsets_to_switches, switches
@@ -22,8 +23,12 @@ from decisolve.spaces import Integers, Region
 
 MAX_STEPS = 200
 
-# The width of the final bracket, as a share of the posterior's scale or of the action, whichever is less.
-PRECISION = 1e-10
+# The width of the final bracket, as a share of the posterior's scale or of the action, whichever is less. Without
+# kinks it may be wider, since interpolating within it then doubles the digits.
+PRECISION, SMOOTH_PRECISION = 1e-10, 1e-8
+
+# Past this many draws, a descent on a few thousand of them first is worth the passes that it saves.
+MANY_DRAWS = 2**16
 
 INF, NAN, ZERO = np.array([np.inf, np.nan, 0.0])
 
@@ -42,7 +47,16 @@ class Descent(NamedTuple):
 def solve_convex_scalar(objective: Objective, region: Region) -> Solution:
     """Minimise convex risks over a real or whole number. The bound is -inf where no bracket was found."""
     centre, scale = objective.location
-    found = descend(objective, region, centre - 0.37 * scale, scale)
+    start, step = centre - 0.37 * scale, scale
+    if objective.count > MANY_DRAWS and objective.weights is None and not objective.resident:
+        thinned = replace(
+            objective, states=map_states(lambda leaf: leaf[:, :: objective.count // 8192].copy(), objective.states)
+        )
+        rough = descend(thinned, region, start, step)
+        start, step = np.where(
+            rough.gap < np.inf, (rough.action, 0.01 * scale), np.broadcast_arrays(start, step, rough.gap)[:2]
+        )
+    found = descend(objective, region, start, step)
     # With no bracket the descent ran off, and where it stopped means nothing.
     closed = np.isfinite(found.risk) & (found.gap < np.inf)
     if not closed.all():
@@ -86,6 +100,7 @@ class _State(NamedTuple):
     earlier_move: Any
     reach: Any  # how far the next blind move goes
     flat_to: Any  # the furthest point tried, until some slope is positive; then inf
+    steepest: Any
     steps: Any
     done: Any
 
@@ -94,7 +109,8 @@ def _descend(row: Row, graph: Graph, start: Any, step: Any, scale: Any, lower: A
     where, (slope_graph, kinks) = row.where, _parts(graph)
     most = lambda p, q: where(p > q, p, q)
     least = lambda p, q: where(p < q, p, q)
-    resolution = lambda a: most(PRECISION * least(scale, most(abs(a), 1e-6 * scale)), 2.3e-16 * abs(a))
+    precision = SMOOTH_PRECISION if kinks is None else PRECISION
+    resolution = lambda a: most(precision * least(scale, most(abs(a), 1e-6 * scale)), 2.3e-16 * abs(a))
 
     def slope_at(action: Any) -> Any:
         slopes, *guards = row.evaluate(slope_graph, action)
@@ -142,14 +158,28 @@ def _descend(row: Row, graph: Graph, start: Any, step: Any, scale: Any, lower: A
         )
         reach = where(is_open & blind, outward * (2 + s.steps), s.reach)
         last, slope_last = where(finite, point, s.last), where(finite, slope, s.slope_last)
+        steepest = most(abs(slope_last), s.steepest)
         done = closed | ~(abs(following) < 1e300) | (s.steps >= MAX_STEPS)
         moves = abs(following - best), s.move
         return _State(
-            following, lo, slope_lo, hi, slope_hi, last, slope_last, bend, *moves, reach, flat_to, s.steps + 1, done
+            following,
+            lo,
+            slope_lo,
+            hi,
+            slope_hi,
+            last,
+            slope_last,
+            bend,
+            *moves,
+            reach,
+            flat_to,
+            steepest,
+            s.steps + 1,
+            done,
         )
 
     first = least(most(start, lower), upper)
-    state = _State(first, lower, NAN, upper, NAN, NAN, NAN, NAN, INF, INF, step, -INF, ZERO, np.False_)
+    state = _State(first, lower, NAN, upper, NAN, NAN, NAN, NAN, INF, INF, step, -INF, ZERO, ZERO, np.False_)
     s = row.loop(lambda s: ~s.done, advance, state)
 
     width = s.hi - s.lo
@@ -160,7 +190,11 @@ def _descend(row: Row, graph: Graph, start: Any, step: Any, scale: Any, lower: A
     if kinks is not None:
         origin = where((s.lo <= 0) & (s.hi >= 0), ZERO, action)
         margin = 0.5 * resolution(action)
-        switch = _nearest_switch(row, kinks, origin, s.lo - margin, s.hi + margin)
+        # A slope that hardly changes across the bracket leaves no kink to land on.
+        is_kink = s.slope_hi - s.slope_lo > 2e-9 * s.steepest
+        switch = row.when(
+            is_kink, lambda: _nearest_switch(row, kinks, origin, s.lo - margin, s.hi + margin), lambda: action
+        )
         action = where((switch >= lower) & (switch <= upper) & (width > 0), switch, action)
         gap = gap * (1 + where(width > 0, margin / width, 0.0))
     (losses,) = row.apart(lambda: row.evaluate(graph, action))
@@ -172,19 +206,20 @@ def _nearest_switch(row: Row, kinks: Any, point: Any, lo: Any, hi: Any) -> Any:
     """The switch nearest to `point` over all draws, of those strictly between `lo` and `hi`; NaN if there is none."""
     xp = row.backend.xp
 
-    def distances() -> list[Any]:
-        offsets = offsets_to_switches(row.evaluate(kinks, point))
-        sides = [[xp.where(sign * offset >= 0, sign * offset, INF) for offset in offsets] for sign in (1.0, -1.0)]
-        return [
-            reduce(
-                xp.minimum, [d.min(axis=tuple(range(d.ndim - row.depth))) if d.ndim > row.depth else d for d in side]
+    def distances() -> Any:
+        found = []
+        for offset in offsets_to_switches(row.evaluate(kinks, point)):
+            # The side is kept in the last bit of the distance, so that one pass finds both.
+            marked = ((abs(offset).view(np.int64) & -2) | (offset < 0)).view(np.float64)
+            distance = xp.where((offset > lo - point) & (offset < hi - point), marked, INF)
+            found.append(
+                distance.min(axis=tuple(range(distance.ndim - row.depth))) if distance.ndim > row.depth else distance
             )
-            for side in sides
-        ]
+        return reduce(lambda p, q: xp.where(p < q, p, q), found)
 
-    above, below = map(row.least, row.apart(distances))
-    above, below = row.where(above < hi - point, above, INF), row.where(below < point - lo, below, INF)
-    return point + row.where(above <= below, row.where(above < INF, above, NAN), -below)
+    bits = row.least(row.apart(distances)).view(np.int64)
+    distance = (bits & -2).view(np.float64)
+    return point + row.where(distance < INF, row.where(bits & 1 == 1, -distance, distance), NAN)
 
 
 @lru_cache(CACHE_SIZE)

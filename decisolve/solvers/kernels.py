@@ -4,12 +4,14 @@ import operator
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
+import jax
 import numpy as np
 
 from decisolve.arrays import Array, take_rows
 from decisolve.losses.evaluation import NUMPY
 from decisolve.losses.loss import PIECE
 from decisolve.solvers.compiled_kernels import CompiledRunner
+from decisolve.solvers.device_kernels import DeviceRunner
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.row import Kernel, Row
 
@@ -26,7 +28,9 @@ class Runner(Protocol):
 def runner_for(objective: Objective, size: int, most_in_numpy: int) -> Runner:
     """The runner for `size` problems. The choice rests on the size alone, so the same input gives the same output."""
     numbers = size * (objective.count * objective.traced.graph.width + 20)
-    return NumpyRunner(objective) if numbers <= most_in_numpy else CompiledRunner(objective)
+    if numbers <= most_in_numpy and not objective.resident:
+        return NumpyRunner(objective)
+    return CompiledRunner(objective) if jax.default_backend() == "cpu" else DeviceRunner(objective)
 
 
 class NumpyRunner:

@@ -44,6 +44,11 @@ class Objective:
         return int(leaves(self.states)[0].shape[1])
 
     @property
+    def resident(self) -> bool:
+        """Whether the draws lie in an accelerator's memory."""
+        return any(isinstance(leaf, jax.Array) for leaf in leaves(self.states))
+
+    @property
     def traced(self) -> TracedLoss:
         """The loss, for methods that need its graph."""
         assert isinstance(self.loss, TracedLoss)
@@ -53,7 +58,7 @@ class Objective:
         """Some of the problems, chosen by a slice or an index array."""
         if self.size == 1:
             return self
-        pick = lambda array: take_rows(array, rows)
+        pick = lambda array: take_rows(np.asarray(array), rows)
         weights = None if self.weights is None else pick(self.weights)
         return Objective(self.loss, map_states(pick, self.states), weights, map_states(pick, self.params))
 
@@ -104,10 +109,13 @@ class Objective:
         numeric = [leaf for leaf in read or named.values() if leaf.dtype.kind in "biuf"]
         if not numeric:
             return np.zeros(1), np.ones(1)
-        values = numeric[0] if self.weights is not None else numeric[0][:, :: max(1, self.count // 64)]
-        values = np.asarray(values.reshape(*values.shape[:2], -1)[..., 0], dtype=np.float64)
-        centre = self.mean(values)
-        scale = self.mean(np.abs(values - centre[:, None]))
+        stride = 1 if self.weights is not None else max(1, self.count // 64)
+        # The mean and the mean absolute deviation, by array methods so that resident draws stay where they are.
+        with jax.enable_x64(True):
+            values = numeric[0][(slice(None), slice(None, None, stride), *[0] * (numeric[0].ndim - 2))].astype(float)
+            mean = lambda v: v.mean(axis=1) if self.weights is None else (v * self.weights).sum(axis=1)
+            centre = mean(values)
+            centre, scale = np.asarray(centre), np.asarray(mean(abs(values - centre[:, None])))
         usable = scale > 1e-15 * np.abs(centre)
         return centre, np.where(usable, scale, np.where(centre == 0, 1.0, np.abs(centre)))
 

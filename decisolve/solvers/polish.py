@@ -48,7 +48,7 @@ class _Best:
         self.actions, self.risks = actions, objective.risk(actions)
 
     def offer(self, actions: Array, *, allowance: int = 0) -> bool:
-        """Take those of `actions` that are better. An `allowance` of 1 forgives rounding, and one of -1 distrusts it."""
+        """Take those of `actions` that are better. An `allowance` of 1 forgives rounding; -1 distrusts it."""
         actions = np.clip(actions, self.region.lower, self.region.upper)
         new = (np.isfinite(actions) & (actions != self.actions)).reshape(len(actions), -1).any(axis=1)
         if not new.any() or (self.feasible is not None and not self.feasible.contains(actions)[0]):

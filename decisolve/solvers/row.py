@@ -3,15 +3,24 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from decisolve.losses.evaluation import Backend, evaluate
+from decisolve.losses.evaluation import JAX, Backend, evaluate
 from decisolve.losses.graph import ACTION, Graph
 
 # kernel(row, static, *numbers) returns a list of numbers. `static` is hashable, and is part of what is compiled.
 Kernel = Callable[..., list[Any]]
 
 
+def unfused_backend(zero: Any) -> Backend:
+    """jax, rounding as the user's function does. `zero` is a 0 whose value the compiler cannot see.
+
+    Adding it stops a multiply from fusing into the next add. At the edge of a jump, or of overflow, that different
+    rounding would be a different loss.
+    """
+    return Backend(JAX.xp, JAX.ops | {"mul": lambda p, q: p * q + zero, "power": lambda p, k: p**k + zero})
+
+
 class Row(NamedTuple):
-    """One problem as a kernel sees it. In NumPy it may be several, and each number is then a column.
+    """One problem as a kernel sees it. In NumPy or on a GPU it may be several, and each number is then a column.
 
     Attributes:
         inputs: The inputs of the loss's graph but the action, with `depth` batch axes of which draws are the last.
