@@ -1,6 +1,6 @@
 """Write the loss, hand over what you believe, get the best action and a proof of how good it is."""
 
-from decisolve import losses
+from decisolve import losses, plot
 from decisolve.decisions.bayes_action import bayes_action
 from decisolve.decisions.credible import CredibleInterval, CredibleSet
 from decisolve.decisions.decision import Decision
@@ -44,6 +44,7 @@ __all__ = [
     "evpi",
     "losses",
     "minimax_action",
+    "plot",
     "posterior_mode",
     "posterior_risk",
     "show_progress",

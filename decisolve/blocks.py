@@ -29,7 +29,7 @@ def map_blocks(function: Callable[[slice], T], size: int, cost: int, *, parallel
     """
     count = max(1, -(-size // max(1, BLOCK_NUMBERS // max(cost, 1))))
     blocks = [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
-    with progress(size, "Solving") as bar:
+    with progress("Solving", size if count > 1 else None) as bar:
         if count == 1:
             return [function(blocks[0])]
         stop, results = threading.Event(), []

@@ -1,18 +1,25 @@
-"""A progress bar for long solves, shown only where a person is watching."""
+"""A progress bar for long solves, shown only where a person is watching, and a Ctrl-C that is not lost.
 
+Solvers only count. A thread of its own draws the bar, so the clock runs on through a slow block, a black box or a
+call into compiled code.
+"""
+
+import _thread
 import os
+import shutil
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
-# Seconds of work before a bar appears.
+# Seconds of work before a bar appears, and between its redraws.
 DELAY = 2.0
+TICK = 0.2
 
 _enabled = os.environ.get("DECISOLVE_PROGRESS", "1") != "0"
-_outermost: "Bar | None" = None
 
 
 def show_progress(enabled: bool) -> None:
@@ -24,47 +31,112 @@ def show_progress(enabled: bool) -> None:
     _enabled = bool(enabled)
 
 
-class Bar:
-    """Counts finished work. tqdm is not touched until there is something to show, so quick solves pay nothing."""
+@dataclass(eq=False)
+class Task:
+    """Work under way: `total` steps, or an unknown number."""
 
-    def __init__(self, total: int | None, label: str) -> None:
-        self.total, self.label, self.done, self.start = total, label, 0, time.monotonic()
-        self.shown: Any = None
+    label: str
+    total: int | None
+    done: int = 0
+    start: float = field(default_factory=time.monotonic)
 
     def update(self, count: int = 1) -> None:
+        """Count finished steps."""
         self.done += count
-        if self.shown is not None:
-            self.shown.update(count)
-        elif self is not _outermost:
-            # Inner work keeps the outer bar alive, which may have no step of its own to report for a long time.
-            if _outermost is not None and _on_main_thread():
-                _outermost.update(0)
-        elif time.monotonic() - self.start > DELAY and _is_watched():
-            from tqdm.auto import tqdm
-
-            self.shown = tqdm(desc=self.label, total=self.total, initial=self.done, leave=False, miniters=0)
 
 
 @contextmanager
-def progress(total: int | None, label: str) -> Iterator[Bar]:
-    """A bar for `total` steps. Only the outermost one of the main thread is shown."""
-    global _outermost
-    bar = Bar(total, label)
-    if _outermost is None and _on_main_thread():
-        _outermost = bar
+def progress(label: str, total: int | None = None) -> Iterator[Task]:
+    """Mark work that may be long; also a decorator. Nested tasks share one line, and only the main thread has one."""
+    task, line = Task(label, total), _line
+    if threading.current_thread() is not threading.main_thread():
+        yield task
+        return
     try:
-        yield bar
+        line.add(task)
+        yield task
     finally:
-        if _outermost is bar:
-            _outermost = None
-        if bar.shown is not None:
-            bar.shown.close()
+        line.remove(task)
 
 
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+class _Line:
+    """The line on the screen, and the tasks behind it, outermost first."""
+
+    def __init__(self) -> None:
+        self.tasks: list[Task] = []
+        self._lock, self._is_ticking, self._is_shown = threading.Lock(), False, False
+        self._bar: Any = None
+        self._their_hook = sys.unraisablehook
+
+    def add(self, task: Task) -> None:
+        with self._lock:
+            self.tasks.append(task)
+            if len(self.tasks) > 1:
+                return
+            self._is_shown = _is_watched()
+            self._their_hook, sys.unraisablehook = sys.unraisablehook, self._keep_interrupt
+            # The thread outlives a solve by one tick, so a loop of quick solves starts it only once in a while.
+            if self._is_shown and not self._is_ticking:
+                self._is_ticking = True
+                threading.Thread(target=self._tick, name="decisolve-progress", daemon=True).start()
+
+    def remove(self, task: Task) -> None:
+        with self._lock:
+            self.tasks = self.tasks[: self.tasks.index(task)] if task in self.tasks else self.tasks
+            if self.tasks:
+                return
+            if sys.unraisablehook == self._keep_interrupt:
+                sys.unraisablehook = self._their_hook
+            if self._bar is not None:
+                bar, self._bar = self._bar, None
+                bar.close()
+
+    def _keep_interrupt(self, unraisable: Any) -> None:
+        """Python drops a Ctrl-C that lands in a garbage collector's callback, and jax has one. Send it again."""
+        if unraisable.exc_type is KeyboardInterrupt:
+            threading.Timer(TICK, _thread.interrupt_main).start()
+        else:
+            self._their_hook(unraisable)
+
+    def _tick(self) -> None:
+        while True:
+            time.sleep(TICK)
+            with self._lock:
+                if not (self.tasks and self._is_shown):
+                    self._is_ticking = False
+                    return
+                if time.monotonic() - self.tasks[0].start > DELAY:
+                    self._draw()
+
+    def _draw(self) -> None:
+        from tqdm import tqdm
+
+        if self._bar is None:
+            # The size is given because tqdm draws nothing on a terminal that reports none, as in some containers.
+            columns, rows = shutil.get_terminal_size()
+            self._bar = tqdm(leave=False, bar_format="{desc}", ncols=columns - 1, nrows=rows)
+        now, outermost = time.monotonic(), self.tasks[0]
+        # An inner count is worth showing only if it lasts long enough to be read.
+        counted = next((task for task in self.tasks if task.total and now - task.start > DELAY / 2), None)
+        if counted is None:
+            text = f"{outermost.label}: still working [{tqdm.format_interval(now - outermost.start)}]"
+        else:
+            layout = "{l_bar}{bar:24}| {n:,}/{total:,} [{elapsed}<{remaining}]"
+            text = tqdm.format_meter(
+                counted.done, counted.total, now - counted.start, None, outermost.label, bar_format=layout
+            )
+        self._bar.set_description_str(text)
 
 
 def _is_watched() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return _enabled and (hasattr(shell, "kernel") or (sys.stderr is not None and sys.stderr.isatty()))
+    # Worker processes share their parent's terminal, and would draw over each other.
+    if not _enabled or ("multiprocessing" in sys.modules and sys.modules["multiprocessing"].parent_process()):
+        return False
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    try:
+        return hasattr(shell, "kernel") or sys.stderr.isatty()
+    except (AttributeError, ValueError):  # There is no stream, or it is closed.
+        return False
+
+
+_line = _Line()

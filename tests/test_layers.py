@@ -12,11 +12,11 @@ ROOT = Path(decisolve.__file__).parent
 
 # A module may import from its own layer and those before it.
 LAYERS = [
-    {"errors", "arrays", "progress", "blocks", "threads", "summary"},
+    {"errors", "arrays", "progress", "blocks", "threads"},
     {"spaces", "constraints"},
     {"losses"},
     {"posteriors"},
-    {"solvers"},
+    {"solvers", "display"},
     {"decisions"},
     {"rules"},
     {"plot"},

@@ -94,8 +94,11 @@ def _on_draws(function: Callable[..., Any], problems: Problems, batch: Batch, to
     loss, problems, solution = solve_on_draws(function, problems, tol)
     if reason := getattr(loss, "reason", ""):
         solution = replace(solution, method=f"{solution.method} (the loss is a black box: {reason})")
-    error = partial(_monte_carlo_error, loss, _with_own_draws(problems), solution)
-    return Decision.of(solution, solution.certified(tol), space, batch, error)
+    kept = _with_own_draws(problems)
+    error = partial(_monte_carlo_error, loss, kept, solution)
+    return Decision.of(
+        solution, solution.certified(tol), space, batch, error, travels=loss.traced and kept is not problems
+    )
 
 
 def _refuse_zero_one(first: Objective) -> None:

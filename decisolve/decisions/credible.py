@@ -1,18 +1,22 @@
 """The results of `credible_interval` and `credible_set`."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from decisolve.display.result import Result
+from decisolve.display.table import Table, batch_dims, by_problem, preview
+from decisolve.display.text import Summary, counted, number, span
 from decisolve.errors import DecisionError
+from decisolve.posteriors.batch import Batch, unused
 
-SHOWN_PIECES = 6
+SHOWN_PIECES = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CredibleInterval:
+class CredibleInterval(Result):
     """An interval, ends included. It unpacks as `lower, upper` and answers `x in interval`.
 
     For a batch, each number is an array with the batch's shape and labels.
@@ -31,6 +35,7 @@ class CredibleInterval:
     mass: Any
     k: Any
     kind: str
+    _batch: Batch = field(default_factory=Batch)
 
     def contains(self, x: Any) -> Any:
         """Whether each `x` lies inside. It broadcasts against a batch."""
@@ -42,16 +47,17 @@ class CredibleInterval:
     def __iter__(self) -> Iterator[Any]:
         return iter((self.lower, self.upper))
 
-    def __repr__(self) -> str:
-        if np.ndim(self.mass):
-            ends = f"batch of shape {np.shape(self.mass)}, lower={_brief(self.lower)}, upper={_brief(self.upper)}"
-        else:
-            ends = _piece(self.lower, self.upper)
-        return f"CredibleInterval({ends}, mass={_brief(self.mass)}, k={_brief(self.k)}, kind={self.kind!r})"
+    def _table(self) -> Table:
+        columns = {"lower": self.lower, "upper": self.upper, "mass": self.mass, "k": self.k}
+        return Table(self._batch, columns, notes={"kind": self.kind})
+
+    def _summary(self) -> Summary:
+        lower, upper = by_problem(self.lower, self._batch), by_problem(self.upper, self._batch)
+        return _summary(self, f"CredibleInterval ({self.kind})", "interval", lambda row: span(lower[row], upper[row]))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CredibleSet:
+class CredibleSet(Result):
     """A union of intervals, ends included. It answers `x in s`.
 
     For a batch, each field has the batch's shape and labels in front.
@@ -67,6 +73,7 @@ class CredibleSet:
     mass: Any
     k: Any
     discrete: Any
+    _batch: Batch = field(default_factory=Batch)
 
     def contains(self, x: Any) -> Any:
         """Whether each `x` lies inside. It broadcasts against a batch."""
@@ -84,34 +91,43 @@ class CredibleSet:
     def __contains__(self, x: Any) -> bool:
         return _one_answer(self.contains(x))
 
-    def __repr__(self) -> str:
-        count = self.intervals.shape[-2]
-        if np.ndim(self.mass):
-            pieces = f"batch of shape {np.shape(self.mass)}, at most {count} piece{'s' * (count > 1)} each"
-        else:
-            pieces = " U ".join(_piece(*ends) for ends in self.intervals[:SHOWN_PIECES].tolist())
-            pieces += f" and {count - SHOWN_PIECES} more" * (count > SHOWN_PIECES)
-        return f"CredibleSet({pieces}, mass={_brief(self.mass)}, k={_brief(self.k)})"
+    def to_pandas(self) -> Any:
+        """A DataFrame with one row for each piece, under the batch's labels."""
+        table, dims = self._table(), batch_dims(self._batch)
+        shape = np.shape(table.columns["lower"])
+        by_piece = replace(self._batch, shape=shape, dims=(*dims, unused("piece", dims)))
+        columns = {name: np.reshape(values, (*shape[:-1], -1)) for name, values in table.columns.items()}
+        columns = {name: np.broadcast_to(values, shape) for name, values in columns.items()}
+        return Table(by_piece, columns).to_pandas().dropna(subset="lower")
+
+    def _table(self) -> Table:
+        ends = np.asarray(self.intervals)
+        columns = {"lower": ends[..., 0], "upper": ends[..., 1], "mass": self.mass, "k": self.k}
+        pieces = {"piece": np.arange(ends.shape[-2])}
+        return Table(self._batch, columns | {"discrete": self.discrete}, {"lower": "piece", "upper": "piece"}, pieces)
+
+    def _summary(self) -> Summary:
+        intervals = by_problem(self.intervals, self._batch)
+
+        def union(row: int) -> str:
+            # Only the padding differs from itself.
+            pieces = [(lower, upper) for lower, upper in intervals[row].tolist() if lower == lower]
+            more = f" and {len(pieces) - SHOWN_PIECES:,} more" * (len(pieces) > SHOWN_PIECES)
+            return " U ".join(span(*ends) for ends in pieces[:SHOWN_PIECES]) + more
+
+        return _summary(self, "CredibleSet (discrete)" if np.all(self.discrete) else "CredibleSet", "set", union)
+
+
+def _summary(result: CredibleInterval | CredibleSet, title: str, name: str, show: Callable[[int], str]) -> Summary:
+    batch = result._batch
+    mass, level = by_problem(result.mass, batch), by_problem(result.k, batch)
+    cells = lambda row: {name: show(row), "mass": number(mass[row], 5), "k": number(level[row], 5)}
+    if not batch.shape:
+        return Summary(title, cells(0))
+    return Summary(f"{title} for {counted(batch.size, 'problem')}", {}, preview(batch, cells))
 
 
 def _one_answer(inside: Any) -> bool:
     if np.ndim(inside):
         raise DecisionError("`in` gives one answer, but there are several values or problems. Use .contains(x).")
     return bool(inside)
-
-
-def _piece(lower: Any, upper: Any) -> str:
-    if lower == upper:
-        return f"{{{lower!r}}}"
-    if not isinstance(lower, float) or not np.isfinite(upper - lower):
-        return f"[{lower:g}, {upper:g}]" if isinstance(lower, float) else f"[{lower}, {upper}]"
-    # Enough digits to tell the ends apart, however far from 0 they lie.
-    digits = min(17, 5 + max(0, int(np.log10(max(abs(lower), abs(upper)) / (upper - lower)))))
-    return f"[{lower:.{digits}g}, {upper:.{digits}g}]"
-
-
-def _brief(values: Any) -> str:
-    flat = np.asarray(values, dtype=float).ravel()
-    if (flat == flat[0]).all() or np.isnan(flat).all():
-        return f"{flat[0]:.5g}"
-    return f"[{', '.join(f'{value:.5g}' for value in flat[:3])}{', ...' * (len(flat) > 3)}]"

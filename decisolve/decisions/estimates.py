@@ -63,7 +63,7 @@ def credible_interval(posterior: Any, mass: float = 0.95, *, kind: str = "shorte
     else:
         fields = _over_blocks(functools.partial(intervals_of_draws, mass=mass, kind=kind), posterior)
     lower, upper, held, level = map(posterior.batch.wrap, fields)
-    return CredibleInterval(lower, upper, held, level, kind)
+    return CredibleInterval(lower, upper, held, level, kind, posterior.batch)
 
 
 def credible_set(posterior: Any, mass: float = 0.95) -> CredibleSet:
@@ -88,7 +88,8 @@ def credible_set(posterior: Any, mass: float = 0.95) -> CredibleSet:
     else:
         pieces, held, level, discrete = _over_blocks(functools.partial(_sets, mass=mass), posterior)
     wrap = posterior.batch.wrap
-    return CredibleSet(wrap(_stacked(pieces), ("piece", "end")), wrap(held), wrap(level), wrap(discrete))
+    intervals = wrap(_stacked(pieces), ("piece", "end"))
+    return CredibleSet(intervals, wrap(held), wrap(level), wrap(discrete), posterior.batch)
 
 
 def _as_mass(mass: Any) -> float:

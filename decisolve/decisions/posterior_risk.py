@@ -47,7 +47,7 @@ def posterior_risk(
         space, entries = Finite([shared]), {"action": 0}
     problems, batch, values = Problems.line_up(posterior, space, params, entries)
     actions = np.stack(list(values.values()), axis=-1).reshape(-1, *space.shape).astype(np.float64)
-    risks = np.concatenate(_risks(loss, problems, actions))
+    risks = np.concatenate(block_risks(loss, problems, actions))
     if np.isnan(risks).any():
         raise DecisionError(
             "The loss is NaN at this action for some draw. Look for a log, root or ratio outside its domain."
@@ -55,7 +55,8 @@ def posterior_risk(
     return batch.wrap(risks)
 
 
-def _risks(function: Callable[..., Any], problems: Problems, actions: Array) -> list[Array]:
+def block_risks(function: Callable[..., Any], problems: Problems, actions: Array) -> list[Array]:
+    """The risk of one action a problem, block by block. It is NaN where the loss is."""
     if isinstance(problems.posterior, Sample):
         work = lambda objective, _, own: np.broadcast_to(objective.risk(own), len(own))
         loss, problems = problems.read(function, problems.sample.example())

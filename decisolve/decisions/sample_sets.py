@@ -41,6 +41,13 @@ def set_of_atoms(atoms: Atoms, mass: float) -> tuple[Array, float, float]:
     return _pieces(values, chosen, links), _mass(atoms, chosen), level
 
 
+def density_of_atoms(atoms: Atoms) -> tuple[Array, Array, Array]:
+    """Which continuous draws are point masses; the density at the others; and whether it runs on to the next."""
+    spikes = _spikes(atoms)
+    heights, joined = _heights(atoms, spikes)
+    return spikes, np.exp(heights[~spikes]), joined
+
+
 def _likeliest_first(atoms: Atoms) -> Array:
     """Order a discrete posterior's values. Among equally likely ones, those where the others crowd come first."""
     probabilities = atoms.probabilities

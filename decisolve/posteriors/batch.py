@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -51,7 +51,7 @@ class Batch:
         import xarray
 
         rest = list(dims) or [f"action_dim_{axis}" for axis in range(values.ndim - len(self.shape))]
-        result = xarray.DataArray(values, dims=[*self.dims, *(_unused(dim, self.dims) for dim in rest)])
+        result = xarray.DataArray(values, dims=[*self.dims, *(unused(dim, self.dims) for dim in rest)])
         for dim, index in self.coords.items():
             levels = index.nlevels > 1
             result = result.assign_coords(
@@ -153,7 +153,7 @@ def _pandas_dims(
     dims: list[Hashable] = []
     for axis, (dim, index) in enumerate(axes):
         if not sizes:
-            dims.append(_unused(("index", "columns")[axis], dims) if dim is None or dim in dims else dim)
+            dims.append(unused(("index", "columns")[axis], dims) if dim is None or dim in dims else dim)
             continue
         free = [other for other in sizes if other not in dims]
         matches = [other for other in free if other in coords and same_labels(index, coords[other])]
@@ -185,7 +185,7 @@ def _broadcast(batch: Batch, shape: tuple[int, ...]) -> Batch:
             f"Values of shape {shape} would stretch a labelled batch of shape {batch.shape}. "
             "Pass them as a DataArray with a dim of their own."
         )
-    new = tuple(_unused(f"dim_{axis}", batch.dims) for axis in range(added))
+    new = tuple(unused(f"dim_{axis}", batch.dims) for axis in range(added))
     return replace(batch, shape=shape, dims=new + batch.dims)
 
 
@@ -197,5 +197,6 @@ def _flattened(array: Array, shape: tuple[int, ...]) -> Array:
     return (array if array.shape == shape else np.full(shape, array)).reshape(-1)
 
 
-def _unused(dim: str, taken: Sequence[Hashable]) -> str:
-    return _unused(f"{dim}_", taken) if dim in taken else dim
+def unused(dim: Any, taken: Collection[Hashable]) -> Any:
+    """`dim`, with underscores added until it is none of `taken`."""
+    return unused(f"{dim}_", taken) if dim in taken else dim
