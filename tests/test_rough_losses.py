@@ -158,3 +158,18 @@ def test_higher_dimensions_are_searched_but_not_certified():
     decision = ds.bayes_action(lambda a, x: np.log1p(np.sum((a - x) ** 2)), draws, ds.Reals(5))
     np.testing.assert_allclose(decision.action, 1, atol=0.15)
     assert not decision.certified
+
+
+@pytest.mark.parametrize("name", ["window", "capped", "welsch", "probit", "cusp"])
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_weighted_batch_with_its_own_bounds(name, shared):
+    loss, rng = LOSSES[name][0], np.random.default_rng(1)
+    draws = np.broadcast_to(X[::8], (6, 50)) if shared else rng.choice(X, (6, 50))
+    weights, upper = rng.exponential(size=(6, 50)) * (rng.random((6, 50)) > 0.2), np.array([-5, 0, 0.9, 3, 20, np.inf])
+    posterior = ds.Draws(draws[:1] if shared else draws, weights=weights, batch=0)
+    decision = ds.bayes_action(loss, posterior, ds.Reals(upper=upper))
+    grid = edges(-0.25, 0, 0.25)
+    least = [scan(loss, np.minimum(grid, top), x, w).min() for top, x, w in zip(upper, draws, weights)]
+    assert (decision.risk <= np.add(least, 1e-10)).all()
+    assert (decision.action <= upper).all()
+    assert decision.certified.all()

@@ -267,7 +267,14 @@ def _rewrite_mul(builder: Builder, left: int, right: int) -> int | None:
 
 
 def _rewrite_div(builder: Builder, top: int, bottom: int) -> int | None:
-    """`u / (u + v)` saturates, which the ranges of its two parts cannot show."""
+    """`u / (u + v)` and `k / (1 + exp(z))` saturate, which the ranges of their two parts cannot show."""
+    grown = _other_argument(builder, bottom, "add", builder.literal(1.0))
+    if grown is not None and builder.steps[grown].op == "exp":
+        (z,), rest = builder.steps[grown].args, _other_argument(builder, top, "mul", grown)
+        if top != grown and rest is None:
+            return builder.apply("mul", top, builder.apply("logistic", builder.apply("neg", z)))
+        rising = builder.apply("logistic", z)
+        return rising if rest is None else builder.apply("mul", rest, rising)
     factors = builder.steps[top].args if builder.steps[top].op == "mul" else ()
     for part in (top, *factors):
         rest = _other_argument(builder, bottom, "add", part)

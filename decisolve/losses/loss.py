@@ -20,7 +20,7 @@ from decisolve.losses.convexity import is_convex
 from decisolve.losses.evaluation import evaluate, with_batch_axes
 from decisolve.losses.graph import ACTION, STATE, Graph
 from decisolve.losses.primitives import JUMPS, KINKS
-from decisolve.losses.slopes import combine, differentiate
+from decisolve.losses.slopes import differentiate, with_derivatives
 from decisolve.losses.switches import switches
 
 # NumPy runs a graph on pieces of about this many numbers, whose intermediate results stay in the cache.
@@ -125,10 +125,7 @@ class TracedLoss(Loss):
 
     def derivatives(self, actions: Array, states: States, params: Params, order: int) -> list[Array]:
         if not self.shape:
-            graphs = [self.graph]
-            for _ in range(order):
-                graphs.append(differentiate(graphs[-1]))
-            return self.run(combine(*graphs), actions, states, params)
+            return self.run(with_derivatives(self.graph, order), actions, states, params)
         found, graph, size = [self.values(actions, states, params)], self.graph, math.prod(self.shape)
         units = np.eye(size).reshape(size, *self.shape)
         for rank, direction in enumerate("uv"[:order], start=1):

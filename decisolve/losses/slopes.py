@@ -52,6 +52,15 @@ def with_slopes(graph: Graph, shape: tuple[int, ...]) -> Graph:
     return combine(graph, *(differentiate(graph, direction) for direction in directions))
 
 
+@lru_cache(CACHE_SIZE)
+def with_derivatives(graph: Graph, order: int) -> Graph:
+    """The outputs of `graph`, followed by their derivatives in a scalar action up to `order`."""
+    graphs = [graph]
+    for _ in range(order):
+        graphs.append(differentiate(graphs[-1]))
+    return combine(*graphs)
+
+
 @jax.custom_vjp
 def _shield(x: Any) -> Any:
     return x

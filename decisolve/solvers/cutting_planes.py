@@ -30,7 +30,7 @@ def solve_convex_vector(objective: Objective, region: Region, tol: float) -> Sol
     """
     with np.errstate(all="ignore"):
         if splits_by_entry(objective, region):
-            quick, sets = solve_entrywise(objective, region), feasible_sets(region)
+            quick, sets = solve_entrywise(objective, region, tol), feasible_sets(region)
             if isinstance(region.space, Intervals):
                 quick = replace(quick, risk=np.where(quick.action[:, 0] <= quick.action[:, 1], quick.risk, np.inf))
         else:

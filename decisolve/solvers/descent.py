@@ -44,7 +44,7 @@ class Descent(NamedTuple):
     steps: Array
 
 
-def solve_convex_scalar(objective: Objective, region: Region) -> Solution:
+def solve_convex_scalar(objective: Objective, region: Region, tol: float) -> Solution:
     """Minimise convex risks over a real or whole number. The bound is -inf where no bracket was found."""
     centre, scale = objective.location
     start, step = centre - 0.37 * scale, scale

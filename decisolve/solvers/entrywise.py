@@ -27,7 +27,7 @@ def splits_by_entry(objective: Objective, region: Region) -> bool:
     return is_small and not region.constrained and by_entry(objective.traced.graph) is not None
 
 
-def solve_entrywise(objective: Objective, region: Region) -> Solution:
+def solve_entrywise(objective: Objective, region: Region, tol: float) -> Solution:
     """Minimise a whole block of convex risks, one entry at a time. The order of an interval's ends is ignored."""
     loss, size = objective.traced, len(region.lower)
     space = Integers() if isinstance(region.space, Integers) else Reals()
@@ -35,7 +35,7 @@ def solve_entrywise(objective: Objective, region: Region) -> Solution:
     points, gap = np.empty_like(lower), np.zeros(size)
     for entry, chosen in enumerate(np.eye(lower.shape[1])):
         part = TracedLoss(one_entry(loss.graph), loss.constants | {FACTORS: chosen}, ())
-        found = solve_convex_scalar(replace(objective, loss=part), Region(space, lower[:, entry], upper[:, entry]))
+        found = solve_convex_scalar(replace(objective, loss=part), Region(space, lower[:, entry], upper[:, entry]), tol)
         points[:, entry] = found.action
         gap += found.risk - found.lower_bound
     actions = points.reshape(region.lower.shape)

@@ -11,7 +11,7 @@ from decisolve.solvers.solution import Solution
 from decisolve.spaces import Finite, Region
 
 
-def compare_options(objective: Objective, region: Region) -> Solution:
+def compare_options(objective: Objective, region: Region, tol: float) -> Solution:
     """The risk of every option, and how often each is best."""
     assert isinstance(region.space, Finite)
     options, size = region.space.options, len(region.lower)
@@ -48,7 +48,7 @@ def count_integers(region: Region) -> float:
         return float((region.upper - region.lower + 1).reshape(len(region.lower), -1).prod(axis=1).max())
 
 
-def enumerate_integers(objective: Objective, region: Region) -> Solution:
+def enumerate_integers(objective: Objective, region: Region, tol: float) -> Solution:
     """The best of all feasible whole actions. Where the loss is NaN is outside its domain."""
     actions = []
     for row, feasible in enumerate(feasible_sets(region)):

@@ -48,7 +48,7 @@ def read_charges(objective: Objective) -> Charges | None:
     return Charges(below, above, width) if fits and min(below.min(), above.min(), width.min()) >= 0 else None
 
 
-def scan_intervals(objective: Objective, region: Region, charges: Charges) -> Solution:
+def scan_intervals(charges: Charges, objective: Objective, region: Region, tol: float) -> Solution:
     """The best interval of each problem."""
     key = next(key for key in objective.traced.graph.inputs if key.startswith(STATE))
     draws, weights = np.asarray(named_states(objective.states)[key], dtype=np.float64), objective.weights

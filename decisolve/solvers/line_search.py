@@ -12,7 +12,7 @@ from decisolve.solvers.solution import Solution
 from decisolve.spaces import Integers, Region
 
 
-def search_line(objective: Objective, region: Region) -> Solution:
+def search_line(objective: Objective, region: Region, tol: float) -> Solution:
     """The best action found for each problem."""
     whole = isinstance(region.space, Integers)
     with np.errstate(all="ignore"):

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from decisolve.constraints.feasible import feasible_sets
 from decisolve.losses.loss import TracedLoss
+from decisolve.losses.pieces import has_pieces
 from decisolve.losses.symmetries import split_offset
 from decisolve.solvers.branch_and_bound import MAX_DIMENSIONS, branch_and_bound
+from decisolve.solvers.chords import search_chords
 from decisolve.solvers.cutting_planes import solve_convex_vector
 from decisolve.solvers.descent import solve_convex_scalar
 from decisolve.solvers.enumeration import compare_options, count_integers, enumerate_integers
@@ -18,42 +21,48 @@ from decisolve.solvers.interval_scan import read_charges, scan_intervals
 from decisolve.solvers.line_search import search_line
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.solution import Solution
-from decisolve.spaces import Finite, Integers, Intervals, Region
+from decisolve.solvers.sweep import sweep
+from decisolve.spaces import Finite, Integers, Intervals, Reals, Region
 
 Method = Callable[[Objective, Region, float], Solution]
 
 
 def solve(objective: Objective, region: Region, tol: float) -> Solution:
-    """Minimise each risk over its region, by the first of these that applies.
+    """Minimise each risk over its region. A problem that one method leaves unproven goes on to the next."""
+    if region.space.constraints and objective.loss.traced and not objective.is_convex(region):
+        region = _tightened(region)
+    first, *others = _methods(objective, region)
+    solution = first(objective, region, tol)
+    for method in others:
+        if not len(left := np.flatnonzero(~solution.certified(tol))):
+            break
+        solution = solution.improved(left, method(objective.rows(left), region.rows(left), tol))
+    return solution
 
-    1. Options, and few enough whole actions: compare them all.
-    2. A black box: search, with no proof.
-    3. An interval that pays for a miss and its width: scan the sorted draws.
-    4. A loss proven convex: follow its slopes. What that leaves open goes on to the next step.
-    5. Up to three dimensions: branch and bound.
-    6. Otherwise: search, with no proof.
-    """
+
+def _methods(objective: Objective, region: Region) -> list[Method]:
+    """The methods that apply, the quickest first."""
     space, loss = region.space, objective.loss
     is_scalar = not space.shape and not region.constrained
     if isinstance(space, Finite):
-        return compare_options(objective, region)
+        return [compare_options]
     if isinstance(space, Integers) and _can_enumerate(objective, region):
-        return enumerate_integers(objective, region)
+        return [enumerate_integers]
     if not isinstance(loss, TracedLoss):
-        return search_line(objective, region) if is_scalar else search_globally(objective, region, tol)
+        return [search_line if is_scalar else search_globally]
     if isinstance(space, Intervals) and (charges := read_charges(objective)):
-        return scan_intervals(objective, region, charges)
-    is_small = math.prod(space.shape) <= MAX_DIMENSIONS
-    if not (objective.is_convex(region) or (space.constraints and objective.is_convex(_tightened(region)))):
-        return _without_offset(branch_and_bound if is_small else search_globally, objective, region, tol)
-    if is_scalar:
-        solution = solve_convex_scalar(objective, region)
-    else:
-        solution = _without_offset(solve_convex_vector, objective, region, tol)
-    left = np.flatnonzero(~solution.certified(tol))
-    if not (is_small and len(left)):
-        return solution
-    return solution.improved(left, _without_offset(branch_and_bound, objective.rows(left), region.rows(left), tol))
+        return [partial(scan_intervals, charges)]
+    methods: list[Method] = []
+    is_line = is_scalar and isinstance(space, Reals)
+    if objective.is_convex(region):
+        methods.append(solve_convex_scalar if is_scalar else partial(_without_offset, solve_convex_vector))
+    elif is_line and not loss.has_kinks:
+        methods.append(partial(_without_offset, search_chords))
+    if is_line and has_pieces(loss.graph):
+        methods.append(partial(_without_offset, sweep))
+    if math.prod(space.shape) <= MAX_DIMENSIONS:
+        methods.append(partial(_without_offset, branch_and_bound))
+    return methods or [partial(_without_offset, search_globally)]
 
 
 def _can_enumerate(objective: Objective, region: Region) -> bool:
@@ -73,5 +82,8 @@ def _tightened(region: Region) -> Region:
 def _without_offset(method: Method, objective: Objective, region: Region, tol: float) -> Solution:
     core, offset = split_offset(objective.traced)
     found = method(objective if core is objective.loss else replace(objective, loss=core), region, tol)
-    risk = found.risk + offset
-    return replace(found, risk=risk, lower_bound=risk - (found.risk - found.lower_bound))
+    # The gap is carried over, not the bound: a large offset would round the two ends apart.
+    with np.errstate(all="ignore"):
+        risk = np.where(found.risk > -np.inf, found.risk + offset, np.inf)
+        bound = np.fmax(risk - (found.risk - found.lower_bound), -np.inf)
+    return replace(found, risk=risk, lower_bound=bound)
