@@ -166,7 +166,8 @@ def test_a_weighted_batch_with_its_own_bounds(name, shared):
     loss, rng = LOSSES[name][0], np.random.default_rng(1)
     draws = np.broadcast_to(X[::8], (6, 50)) if shared else rng.choice(X, (6, 50))
     weights, upper = rng.exponential(size=(6, 50)) * (rng.random((6, 50)) > 0.2), np.array([-5, 0, 0.9, 3, 20, np.inf])
-    posterior = ds.Draws(draws[:1] if shared else draws, weights=weights, batch=0)
+    weights = np.broadcast_to(weights[0], weights.shape) if shared else weights
+    posterior = ds.Draws(draws[0], weights=weights[0]) if shared else ds.Draws(draws, weights=weights, batch=0)
     decision = ds.bayes_action(loss, posterior, ds.Reals(upper=upper))
     grid = edges(-0.25, 0, 0.25)
     least = [scan(loss, np.minimum(grid, top), x, w).min() for top, x, w in zip(upper, draws, weights)]

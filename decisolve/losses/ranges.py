@@ -131,7 +131,7 @@ class _Rules:
         # A zero has a sign, and an end at zero leads to one infinity only if the other end shares it.
         across = (xp.signbit(q.lo) != xp.signbit(q.hi)) & ((p.lo != 0) | (p.hi != 0))
         overflows = (xp.isinf(q.lo) & (q.lo == q.hi)) & (xp.isinf(p.lo) & (p.lo == p.hi))
-        holes = (pole & (p.lo <= 0) & (p.hi >= 0)) | overflows
+        holes = pole | overflows
         return Range(xp.where(across, -INF, own.lo), xp.where(across, INF, own.hi), pole, holes, overflows)
 
     def share(self, u: Range, v: Range) -> Range:
@@ -195,6 +195,8 @@ class _Rules:
         if start > -INF:
             lo, hi = xp.clip(lo, start, end), xp.clip(hi, start, end)
             holes, void = (p.lo < start) | (p.hi > end), (p.hi < start) | (p.lo > end)
+            # An infinity at the edge of the domain may become NaN in a later step, as in 0 * log(0).
+            holes = holes | (p.lo == start) if op in ("log", "log1p") else holes
         if curve.turn == 0:
             own = Range(*map(function, self.magnitude(p)[:2]))
         elif np.isfinite(curve.turn):

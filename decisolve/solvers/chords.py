@@ -75,7 +75,7 @@ class _Search:
             np.minimum.at(self.bound, stretches.problem[~is_open], stretches.bound[~is_open])
             if not is_open.any():
                 break
-            # Interval arithmetic costs as much as some dozens of risks, so a bound on the bend is reused while it serves.
+            # Ranges cost as much as some dozens of risks, so a bound on the bend is reused while it serves.
             work = is_open.sum() * self.objective.count
             stretches = self._cut(stretches.pick(is_open), 8 if work <= 12_000 else 4 if work <= 60_000 else 2)
             stale = np.isinf(stretches.bend).any() or is_open.sum() > 6 * self.size
