@@ -56,6 +56,11 @@ def test_a_rule_solves_far_from_the_prior():
     assert counts([0, 7, 2, 900]) == pytest.approx(912 / 5)
 
 
+def test_bayes_risk_under_a_kinked_loss():
+    rule = ds.Problem(lambda a, theta: abs(a - theta), normal).bayes_rule(stats.norm(0, 1))
+    assert rule.bayes_risk == pytest.approx(np.pi**-0.5, rel=1e-8)
+
+
 def test_a_support_that_depends_on_theta():
     problem = ds.Problem(squared, lambda t: stats.uniform(0, t), n=3)
     assert problem.bayes_rule(stats.pareto(2))([0.5, 4.0, 2.0]) == pytest.approx(4 * 5 / 4)

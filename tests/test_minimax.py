@@ -35,8 +35,9 @@ def test_binomial_with_squared_loss(n):
     m = ds.Problem(squared, binomial(n)).minimax(UNIT)
     value = 1 / (4 * (1 + math.sqrt(n)) ** 2)
     assert m.lower_bound <= value * (1 + 1e-12) and m.risk == pytest.approx(value, rel=1e-8) and m.gap < 1e-8 * value
-    y = np.arange(n + 1) if n <= 100 else np.arange(300, 700)
-    np.testing.assert_allclose(m.rule(y), (y + math.sqrt(n) / 2) / (n + math.sqrt(n)), atol=1e-5)
+    y = np.arange(n + 1)
+    # At n = 1000 the extreme counts have probability 1e-38 under the least favourable prior.
+    np.testing.assert_allclose(m.rule(y), (y + math.sqrt(n) / 2) / (n + math.sqrt(n)), atol=1e-5 if n <= 100 else 2e-4)
     assert not m.certified and "search" in repr(m)
 
 

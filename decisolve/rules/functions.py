@@ -111,7 +111,8 @@ class FunctionPolicy:
         if actions.shape[1:] != self.space.shape:
             raise DecisionError(
                 f"The rule returns actions of shape {actions.shape[1:]}, but those of {self.space!r} have shape "
-                f"{self.space.shape}. Give Problem the space that the rule chooses from."
+                f"{self.space.shape}. Give Problem the space that the rule chooses from; and put vector thetas in "
+                "rows, even if there is only one."
             )
         return actions.astype(np.float64)
 

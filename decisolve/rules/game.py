@@ -8,7 +8,6 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
-from decisolve.progress import progress
 from decisolve.rules.choices import Choice, Policy
 from decisolve.rules.grids import MAX_POINTS, Grid, data_grid, too_large
 from decisolve.rules.mixing import Budget, mixed_play
@@ -95,8 +94,7 @@ class Game:
                 gains = play.risks[:count] - other.play.risks[:count]
                 if gains.max() < 1e-6 * play.spread or gains.mean() < play.goal(self.tol) / count:
                     return stage
-                prior = np.append(play.prior, np.zeros(len(other.play.prior) - len(play.prior)))
-                return replace(other, play=replace(play, choice=other.play.choice, risks=other.play.risks, prior=prior))
+                return replace(other, play=replace(other.play, spread=play.spread).with_best_prior(play))
         return stage
 
     def floored(self, stage: Stage, share: float, limit: float = np.inf) -> Stage:
@@ -122,42 +120,32 @@ class Game:
         """Solve the table, add the thetas at which its rule does worst and the cells it needs, and repeat."""
         first = table.first_rows(_FIRST_THETAS)
         working = first if start is None else np.union1d(first, _support(start.prior))
-        guess = None if start is None else start.choice
-        tol = self.tol if floor is None else min(self.tol, 1e-10)
-        best, stalled = None, 0
-        with progress("Minimax") as bar:
-            for _ in range(_MAX_ROUNDS):
-                if smooth:
-                    play = newton_play(table, working, tol, discrete=not self.laws.continuous)
-                else:
-                    floors = None if floor is None else np.append(floor, np.zeros(len(table.thetas) - len(floor)))
-                    play = mixed_play(table, working, tol, self.budget, floors, guess)
-                if play is None:
-                    return best
-                bar.update()
-                worst, known = play.risks.max(), len(table.thetas)
-                if self.box is not None and worst <= limit and (not smooth or play.gap < 1e-3 * play.spread):
-                    table, play = self.search(grid, table, play)
-                stage = Stage(grid, table, play)
-                stalled = 0 if best is None or play.gap < 0.7 * best.play.gap else stalled + 1
-                if best is None or best.grid is not grid or floor is not None or play.gap < best.play.gap:
-                    best = stage
-                settled = play.risks.max() <= worst + max(
-                    play.goal(self.tol) / 2, 0.1 * (worst - play.bayes_risk) * (floor is None)
-                )
-                finer = None if smooth or floor is not None else finer_cells(grid, table, play)
-                if (settled and finer is None) or (stalled > 3 and finer is None) or self.budget.spent or worst > limit:
-                    break
-                weights = (
-                    play.prior
-                    if floor is None
-                    else play.prior - np.append(floor, np.zeros(len(play.prior) - len(floor)))
-                )
-                working = np.union1d(np.union1d(first, _support(weights)), np.arange(known, len(table.thetas)))
-                guess = play.choice
-                if finer is not None:
-                    guess, grid = guess.rows(grid.locate(finer.points)), finer
-                    table = replace(table, probabilities=grid.probabilities(self.model.at(table.thetas).expanded))
+        guess, best, stalled = start and start.choice, None, 0
+        for _ in range(_MAX_ROUNDS):
+            known = len(table.thetas)
+            least = np.zeros(known) if floor is None else np.append(floor, np.zeros(known - len(floor)))
+            if smooth:
+                play = newton_play(table, working, self.tol, discrete=not self.laws.continuous)
+            else:
+                play = mixed_play(table, working, self.tol if floor is None else 1e-10, self.budget, least, guess)
+            if play is None:
+                break
+            worst, support = play.risks.max(), _support(play.prior - least)
+            enough = max(play.goal(self.tol) / 2, 0.1 * play.gap if floor is None else 0.0)
+            if self.box is not None and worst <= limit and (not smooth or play.gap < 1e-3 * play.spread):
+                table, play = self.search(grid, table, play)
+            stage = Stage(grid, table, play)
+            if best is not None and best.grid is grid and floor is None:
+                stage = _combined(best, stage)
+            best, stalled = stage, 0 if best is None or stage.play.gap < 0.8 * best.play.gap else stalled + 1
+            finer = None if smooth or floor is not None else finer_cells(grid, table, play)
+            settled = play.risks.max() <= worst + enough or stalled > 4
+            if (settled and finer is None) or self.budget.spent or worst > limit:
+                break
+            working, guess = np.unique([*first, *support, *range(known, len(table.thetas))]), play.choice
+            if finer is not None:
+                guess, grid = guess.rows(grid.locate(finer.points)), finer
+                table = replace(table, probabilities=grid.probabilities(self.model.at(table.thetas).expanded))
         return best
 
     def table_at(self, grid: Grid, thetas: Thetas) -> Table:
@@ -184,6 +172,16 @@ class Game:
         step = max(1, 2**23 // grid.size)
         parts = [self.table_at(grid, thetas[at : at + step]).risks(choice) for at in range(0, len(thetas), step)]
         return np.concatenate(parts)
+
+
+def _combined(old: Stage, new: Stage) -> Stage:
+    """The better rule and the better bound of two rounds. A smooth rule is its prior's, so those stay together."""
+    if new.play.smooth:
+        return min(new, old, key=lambda stage: stage.play.gap)
+    play = new.play
+    if old.play.risks.max() < play.risks.max():
+        play = replace(play, choice=old.play.choice, risks=new.table.risks(old.play.choice))
+    return replace(new, play=play.with_best_prior(new.play, old.play))
 
 
 def _support(prior: Array) -> Array:

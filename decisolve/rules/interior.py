@@ -95,11 +95,16 @@ def solve_mixed_game(payoffs: Array, costs: Array, allowed: Array, tol: float) -
     Returns:
         The mixes (y, actions) and the least favourable prior (thetas,).
     """
-    count = payoffs.shape[2]
-    sizes = allowed.sum(axis=1)
+    count, mixes = payoffs.shape[2], allowed.astype(float)
+    free = allowed.sum(axis=1) > 1
+    free[0] |= not free.any()
+    # The points with one action add a constant to each theta's payoff, which the first free point can carry.
+    fixed, allowed = payoffs[allowed & ~free[:, None]].sum(axis=0), allowed & free[:, None]
+    sizes = allowed[free].sum(axis=1)
     starts = np.cumsum(sizes) - sizes
     owner = np.repeat(np.arange(len(sizes)), sizes)
     columns, cost = payoffs[allowed], costs[allowed]
+    columns[: sizes[0]] += fixed
 
     def total(values: Array) -> Array:
         return np.add.reduceat(values, starts)
@@ -149,6 +154,5 @@ def solve_mixed_game(payoffs: Array, costs: Array, allowed: Array, tol: float) -
         mix, slack, value = mix + primal * d_mix, slack + primal * d_slack, value + primal * d_value
         prior, excess = prior + dual * d_prior, excess + dual * d_excess
         mix, prior = mix / total(mix)[owner], prior / prior.sum()
-    mixes = np.zeros(allowed.shape)
     mixes[allowed] = best[0]
     return mixes, best[1]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from decisolve.rules.mixing import Budget, mixed_play
 from decisolve.rules.policies import BayesOnAtoms, Lookup
 from decisolve.rules.priors import Atoms
 from decisolve.rules.risk import RiskCurve
+from decisolve.rules.scoring import REALS, Scorer
 from decisolve.rules.search import peaks
 from decisolve.rules.steps import purified
 from decisolve.rules.table import Play, Table
@@ -144,7 +145,8 @@ def _by_mixing(game: Game, grid: Grid | None) -> Outcome:
     rows = _heaviest(play.prior, 2048 if game.laws.continuous == 1 else 16)
     prior = Atoms.of(thetas[rows], play.prior[rows])
     bayes = _bayes(game, prior)
-    risks, errors = RiskCurve(game.scorer, game.model, bayes)(prior.thetas)
+    # Unlike the Bayes rule's loss, the least posterior risk has no jumps in the data, and it has the same average.
+    risks, errors = RiskCurve(Scorer(lambda a, _: a, REALS, thetas), game.model, bayes.least_risks)(prior.thetas)
     bayes_risk = float(prior.weights @ (risks - stage.table.offsets[rows]))
     lower_bound = bayes_risk - (play.bayes_risk - play.lower_bound) - prior.weights @ errors
     weights = np.bincount(rows, prior.weights, len(thetas))
@@ -214,12 +216,15 @@ def least_favourable(game: Game, stage: Stage) -> Atoms:
             return atoms
         table = game.table_at(stage.grid, atoms.thetas)
         return Atoms.of(
-            atoms.thetas, mixed_play(table, np.arange(len(atoms.thetas)), game.tol, Budget(game.scorer)).prior
+            atoms.thetas,
+            mixed_play(
+                table, np.arange(len(atoms.thetas)), game.tol, Budget(game.scorer), 0 * atoms.weights, None
+            ).prior,
         )
 
     forms = [Atoms.of(thetas, play.prior * (play.prior > least * play.prior.max())) for least in (1e-4, 1e-8, 1e-12)]
     if game.box is not None:
-        forms = [_merged(form, radius) for form in forms[:2] for radius in (1e-2, 1e-3)] + forms
+        forms = [_merged(form, radius) for form in forms[:2] for radius in (3e-2, 5e-3, 5e-4)] + forms
     forms = [form for form in forms if len(form.thetas) < len(full.thetas)]
     least = value(full) - play.goal(game.tol) / 2 if forms else 0.0
     return next((form for form in map(reweighted, forms) if value(form) >= least), full)

@@ -9,11 +9,12 @@ from decisolve.errors import DecisionError, Unbounded
 from decisolve.rules.choices import Choice
 from decisolve.rules.interior import solve_mixed_game
 from decisolve.rules.scoring import Scorer, average, weighted
-from decisolve.rules.table import Play, Table, goal
+from decisolve.rules.table import Play, Table, goal, rounds
 from decisolve.spaces import Finite, Integers
 
 MAX_ROUNDS = 60
 MAX_PAYOFFS = 2**26
+_MANY_POINTS = 500
 # How many of the actions that are ideal for some theta are offered at each data point, and how many old ones stay.
 _IDEALS, _KEPT = 12, 10
 
@@ -31,15 +32,12 @@ class Budget:
         return self.left <= 0
 
 
-def mixed_play(
-    table: Table, working: Array, tol: float, budget: Budget, floor: Array | None = None, start: Choice | None = None
-) -> Play:
+def mixed_play(table: Table, working: Array, tol: float, budget: Budget, floor: Array, start: Choice | None) -> Play:
     """Solve `table`, starting from the thetas `working` and the actions of `start`.
 
-    With `floor`, the prior gives each theta at least that weight. The rule is then Bayes for a prior that is
-    positive everywhere, so no other rule dominates it.
+    The prior gives each theta at least the weight `floor`. Where that is positive throughout, no other rule
+    dominates the one found.
     """
-    floor = np.zeros(len(table.thetas)) if floor is None else floor
     prior = floor.copy()
     prior[working] += (1 - floor.sum()) / len(working)
     reply, value, _, spread = _reply(table, prior)
@@ -48,28 +46,33 @@ def mixed_play(
     # A reply by branch and bound, or by search, takes about as long as this much arithmetic.
     is_quick = table.scorer.options is not None or (ideals is not None and table.scorer.is_convex(table.thetas))
     reply_cost = 0 if is_quick else 3e7 + 1e6 * len(reply)
-    best, best_gap, stalled = None, np.inf, 0
-    for _ in range(MAX_ROUNDS):
-        pool = _candidates(table, pool, None if ideals is None else ideals[working])
+    best, best_gap, stalled, offered = None, np.inf, 0, None
+    for _ in rounds(MAX_ROUNDS):
+        pool = _candidates(table, pool, ideals if ideals is None or not is_quick else ideals[working], len(working))
         restricted = _Restricted(table, working, pool, floor, value, spread or 1.0)
-        mixes, prior = restricted.solve(goal(tol * 1e-3, spread, value))
-        budget.left -= (restricted.allowed.sum() - len(pool) + len(working)) * len(working) * (len(working) + 200)
-        budget.left -= reply_cost
+        mixes, prior = restricted.solve(goal(tol * 1e-3, spread, value), offered)
+        columns = np.count_nonzero(mixes) - len(pool) + len(working)
+        budget.left -= reply_cost + columns * len(working) * (len(working) + 200)
         reply, value, lower_bound, spread = _reply(table, prior)
         target = goal(tol, spread, value)
         choice = restricted.simplest(mixes, prior, reply, target / 4)
         risks = table.risks(choice)
         play = Play(choice, risks, prior, value, lower_bound, spread, smooth=False)
-        gap = _objective(risks, floor) - value
-        stalled = 0 if gap < 0.95 * best_gap else stalled + 1
-        if best is None or gap < best_gap:
-            best, best_gap = play, gap
+        if best is not None:
+            play = (play if _objective(risks, floor) < _objective(best.risks, floor) else best).with_best_prior(
+                play, best
+            )
+        gap = _objective(play.risks, floor) - play.bayes_risk
+        best, best_gap, stalled = play, gap, 0 if gap < 0.97 * best_gap else stalled + 1
         added = table.violators(risks, risks[working].max() + target / 4, working)
-        if gap <= target or budget.spent or (not len(added) and (stalled > 3 or table.scorer.options is not None)):
+        complete = table.scorer.options is not None and mixes[np.arange(len(reply)), reply.astype(np.intp)].all()
+        if gap <= target or budget.spent or (not len(added) and (stalled > 7 or complete)):
             break
         working = np.append(working, added)
         if table.scorer.options is None:
             pool = restricted.next_pool(mixes, prior, reply)
+        elif len(pool) > _MANY_POINTS:
+            offered = restricted.close_calls(prior, reply, offered)
     assert best is not None
     return best
 
@@ -99,7 +102,7 @@ def _ideals(table: Table) -> Array | None:
         return None
 
 
-def _candidates(table: Table, pool: Array, ideals: Array | None) -> Array:
+def _candidates(table: Table, pool: Array, ideals: Array | None, thetas: int) -> Array:
     """The actions (points, k, *shape) on offer: every option, or the pool and the ideals nearest to its first."""
     options = table.scorer.options
     if options is not None:
@@ -107,7 +110,7 @@ def _candidates(table: Table, pool: Array, ideals: Array | None) -> Array:
     if ideals is None:
         return pool
     ideals = np.unique(ideals)
-    count = min(len(ideals), max(_IDEALS, 2**17 // (len(pool) * len(ideals))))
+    count = min(len(ideals), 600, max(_IDEALS, 2**17 // (len(pool) * thetas)))
     first = np.clip(np.searchsorted(ideals, pool[:, 0]) - count // 2, 0, len(ideals) - count)
     return np.concatenate([pool, ideals[first[:, None] + np.arange(count)]], axis=1)
 
@@ -116,14 +119,8 @@ class _Restricted:
     """The game on the working thetas and the candidate actions, with risks measured from `value` in `unit`s."""
 
     def __init__(self, table: Table, working: Array, pool: Array, floor: Array, value: float, unit: float) -> None:
-        self.table, self.working, self.pool, self.floor, self.value, self.unit = (
-            table,
-            working,
-            pool,
-            floor,
-            value,
-            unit,
-        )
+        self.table, self.working, self.pool = table, working, pool
+        self.floor, self.value, self.unit = floor, value, unit
         if pool.shape[0] * pool.shape[1] * len(working) > MAX_PAYOFFS:
             raise DecisionError(
                 f"The linear program for {pool.shape[0]:,} data points, {pool.shape[1]:,} actions and "
@@ -146,10 +143,12 @@ class _Restricted:
             self.payoffs, self.costs = self._price(self.pool)
             self.allowed[stuck, 0] = True
 
-    def solve(self, gap: float) -> tuple[Array, Array]:
+    def solve(self, gap: float, offered: Array | None) -> tuple[Array, Array]:
         """The mixes (points, k), and the least favourable prior on all of the table's thetas."""
         share = 1 - self.floor.sum()
-        mixes, weights = solve_mixed_game(self.payoffs, self.costs / share, self.allowed, gap / self.unit)
+        allowed = self.allowed if offered is None else self.allowed & offered
+        allowed = np.where(allowed.any(axis=1, keepdims=True), allowed, self.allowed)
+        mixes, weights = solve_mixed_game(self.payoffs, self.costs / share, allowed, gap / self.unit)
         prior = self.floor.copy()
         prior[self.working] += share * weights
         return mixes, prior
@@ -182,6 +181,13 @@ class _Restricted:
             mean = Choice(self.pool, mixes).mean()
             fresh = [mean, reply, (mean + reply) / 2, mean + (reply - mean) / 8]
         return np.concatenate([np.stack(fresh, axis=1), kept], axis=1)
+
+    def close_calls(self, prior: Array, reply: Array, offered: Array | None) -> Array:
+        """The options to offer next. At most points one is far ahead, and offering only that saves most work."""
+        regrets = self._regrets(prior)
+        close = (regrets <= np.quantile(regrets[regrets > 0], 0.1, method="lower")) if regrets.any() else self.allowed
+        close[np.arange(len(reply)), reply.astype(np.intp)] = True
+        return close if offered is None else close | offered
 
     def _averages(self) -> bool:
         """Whether the average of two actions is an action."""

@@ -51,8 +51,10 @@ class BayesOnAtoms:
         return len(self.prior.thetas) + _search_cost(self.scorer)
 
     def __call__(self, points: Array) -> Choice:
+        likelihoods = self.laws.likelihoods(points)
+
         def part(rows: slice) -> Choice:
-            posteriors, possible = self.prior.posteriors(self.laws, points[rows])
+            posteriors, possible = self.prior.update(likelihoods(rows))
             choice = Choice.pure(self.scorer.best(self.prior.thetas, posteriors).action)
             if possible.all():
                 return choice
@@ -61,6 +63,14 @@ class BayesOnAtoms:
             return choice.replaced(~possible, self.reserve(points[rows][~possible]))
 
         return Choice.join(map_blocks(part, len(points), self.laws.size * self.laws.n, parallel=False))
+
+    def least_risks(self, points: Array) -> Choice:
+        """The posterior risk of the Bayes action at each point, held as an action so that it can be integrated."""
+
+        def part(rows: slice) -> Array:
+            return self.scorer.best(self.prior.thetas, self.prior.posteriors(self.laws, points[rows])[0]).risk
+
+        return Choice.pure(np.concatenate(map_blocks(part, len(points), self.laws.size * self.laws.n, parallel=False)))
 
 
 @dataclass(frozen=True)
@@ -131,20 +141,3 @@ class Lookup:
 def cost_of(policy: Policy) -> int:
     """The work that `policy` does for one data point, counted in atoms of a prior."""
     return getattr(policy.inner if isinstance(policy, Summarised) else policy, "cost", 1)
-
-
-class Remembering:
-    """A costly policy that is solved once at each point, for as long as one call lasts."""
-
-    def __init__(self, policy: Policy) -> None:
-        self.policy, self.cost = policy, cost_of(policy)
-        self._rows: dict[bytes, int] = {}
-        self._choices: list[Choice] = []
-
-    def __call__(self, points: Array) -> Choice:
-        keys = [point.tobytes() for point in points]
-        new = {key: row for row, key in enumerate(keys) if key not in self._rows}
-        if new:
-            self._choices = [Choice.join([*self._choices, self.policy(points[list(new.values())])])]
-            self._rows.update(zip(new, range(len(self._rows), len(self._rows) + len(new))))
-        return self._choices[0].rows([self._rows[key] for key in keys])

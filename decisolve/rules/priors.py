@@ -52,7 +52,10 @@ class Atoms:
 
     def posteriors(self, laws: Laws, points: Array) -> tuple[Array, Array]:
         """The posterior weights (points, thetas), given the `laws` at these thetas; and which points are possible."""
-        logs = np.array(laws.log_density(points[None]).T, order="C")
+        return self.update(laws.likelihoods(points)(slice(None)))
+
+    def update(self, logs: Array) -> tuple[Array, Array]:
+        """The same from the log likelihoods (points, thetas), which are overwritten."""
         logs += np.log(self.weights)
         np.minimum(logs, 1e300, out=logs)
         top = logs.max(axis=1, keepdims=True)

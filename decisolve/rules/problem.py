@@ -134,8 +134,10 @@ class Problem:
         if laws.continuous < 2 and laws.is_small(MAX_POINTS):
             place, height = worst_case(risks, domain, grid_axes(domain, curve.model))
         else:
-            error = curve(examples[[len(examples) // 2]])[1][0]
-            place, height = worst_case(risks, domain, domain.axes(coarse=True), error / 4)
+            rough = RiskCurve(curve.scorer, curve.model, curve.policy, rough=True)
+            error = rough(examples[[len(examples) // 2]])[1][0]
+            place = worst_case(lambda at: rough(at)[0] - offset(at), domain, domain.axes(coarse=True), error / 20)[0]
+            height = float(risks(place)[0])
         return WorstCase(height, place.one(0), searched=True)
 
     @progress("Bayes risk")
@@ -172,7 +174,7 @@ class Problem:
         check_tol(tol)
         domain = read_thetas(thetas)
         scorer, sampling = self._read(_examples(domain))
-        with one_blas_thread():
+        with one_blas_thread(), progress(None, "minimax"):
             game = Game(scorer, sampling, domain, scorer.offset(criterion), tol)
             outcome = solve_game(game)
             prior = least_favourable(game, outcome.stage)
@@ -208,7 +210,7 @@ class Problem:
         domain = read_thetas(thetas)
         scorer, sampling = self._read(_examples(domain))
         policy = self._policy(rule, scorer, sampling)
-        with one_blas_thread():
+        with one_blas_thread(), progress(None, "admissibility"):
             inquiry = Inquiry(scorer, sampling, policy, domain)
             verdict = inquiry.verdict()
         points = inquiry.thetas

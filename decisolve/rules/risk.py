@@ -18,11 +18,13 @@ from decisolve.rules.factors import Coordinate
 from decisolve.rules.functions import same_choices
 from decisolve.rules.grids import MAX_POINTS, Grid, Values
 from decisolve.rules.integration import integrate
-from decisolve.rules.policies import SEARCH_COST, Remembering, cost_of
+from decisolve.rules.policies import SEARCH_COST, cost_of
 from decisolve.rules.sampling import Laws, Model
 from decisolve.rules.scoring import Scorer, checked
+from decisolve.rules.shortcuts import Fitting, Remembering
 from decisolve.rules.summaries import Summarised, Summary, summaries
 from decisolve.rules.thetas import Thetas
+from decisolve.spaces import Finite, Integers
 
 # Independent scramblings of the quasi-Monte Carlo points, whose disagreement gives the error.
 SCRAMBLINGS = 16
@@ -34,10 +36,10 @@ _MAX_SOBOL_WIDTH = 21_200
 
 
 class RiskCurve:
-    """The risk of one rule, and its estimated error, at any thetas."""
+    """The risk of one rule, and its estimated error, at any thetas. A `rough` one samples less, for a search."""
 
-    def __init__(self, scorer: Scorer, model: Model, policy: Policy) -> None:
-        self.scorer, self.model, self.policy = scorer, model, policy
+    def __init__(self, scorer: Scorer, model: Model, policy: Policy, *, rough: bool = False) -> None:
+        self.scorer, self.model, self.policy, self.rough = scorer, model, policy, rough
         self._remembered: dict[int, Policy] = {}
 
     def __call__(self, thetas: Thetas) -> tuple[Array, Array]:
@@ -54,15 +56,26 @@ class RiskCurve:
         """The laws of the shortest summary of the data that the rule depends on, and the rule on that summary."""
         policy = self.policy
         if isinstance(policy, Summarised) and policy.summary.fits(laws):
-            return policy.summary.of(laws), self._remembering(policy.inner)
+            return policy.summary.of(laws), self._spared(policy.inner, policy.summary.of(laws))
         if laws.continuous > 1 or not laws.is_small(_FEW_POINTS):
             for summary in summaries(self.model, laws, sufficient=False):
                 if summary.of(laws).is_small(MAX_POINTS) and reads_only(policy, summary, laws):
                     return summary.of(laws), functools.partial(on_examples, policy, summary)
-        return laws, self._remembering(policy)
+        return laws, self._spared(policy, laws)
 
-    def _remembering(self, policy: Policy) -> Policy:
-        return policy if cost_of(policy) < 256 else self._remembered.setdefault(id(policy), Remembering(policy))
+    def _spared(self, policy: Policy, laws: Laws) -> Policy:
+        """A costly policy, solved as seldom as possible."""
+        if cost_of(policy) >= 256 and id(policy) not in self._remembered:
+            factor, space = laws.factors[0], self.scorer.space
+            self._remembered[id(policy)] = Remembering(policy)
+            if (
+                laws.width == laws.continuous == 1
+                and isinstance(factor, Coordinate)
+                and not isinstance(space, Finite | Integers)
+            ):
+                step = np.median(np.diff(factor.law.quantile(np.array([[0.001, 0.999]])), axis=1))
+                self._remembered[id(policy)] = Fitting(policy, space.shape, float(step))
+        return self._remembered.get(id(policy), policy)
 
     def _summed(self, laws: Laws, policy: Policy, thetas: Thetas) -> Array:
         risks = self._summed_to(_DEPTHS[0], laws, policy, thetas)
@@ -119,7 +132,7 @@ class RiskCurve:
         return values, errors
 
     def _sampled(self, laws: Laws, policy: Policy, thetas: Thetas) -> tuple[Array, Array]:
-        numbers = uniforms(laws.width, cost_of(policy))
+        numbers = uniforms(laws.width, max(cost_of(policy), 2**14 * self.rough))
         losses, results = self.scorer.paired(thetas), np.empty((2, len(thetas)))
         with progress("Risk", len(thetas)) as bar:
             for row in range(len(thetas)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, Protocol
 
 import jax
@@ -66,6 +67,18 @@ class Laws:
                 total += logs if self.n == 1 else logs.reshape(self.size, -1, self.n).sum(axis=2)
         total[np.isnan(total)] = -np.inf
         return total
+
+    def likelihoods(self, points: Array) -> Callable[[slice], Array]:
+        """A function from a block of flat `points` to their log likelihoods (block, thetas)."""
+        if self.n == 1 and len(self.factors) > 1 and all(factor.discrete for factor in self.factors):
+            # The points of a product share few values along each factor, so each is looked up.
+            distinct = [np.unique(part[:, 0], axis=0, return_inverse=True) for part in self.split(points)]
+            if sum(len(values) for values, _ in distinct) * self.size <= 2**24:
+                tables = [factor.log_likelihood(values) for factor, (values, _) in zip(self.factors, distinct)]
+                return lambda rows: reduce(
+                    np.add, (table[at.ravel()[rows]] for table, (_, at) in zip(tables, distinct))
+                )
+        return lambda rows: np.array(self.log_density(points[None, rows]).T, order="C")
 
     def draw(self, uniforms: Array) -> Array:
         """The flat points (thetas, m, numbers) that uniforms of that shape stand for."""

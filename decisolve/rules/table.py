@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from decisolve.arrays import Array
+from decisolve.progress import progress
 from decisolve.rules.choices import Choice
 from decisolve.rules.scoring import Scorer, average, best_option, checked, weighted
 from decisolve.rules.thetas import Thetas
@@ -44,9 +46,23 @@ class Play:
         """How far the worst risk is from the Bayes risk."""
         return float(self.risks.max() - self.bayes_risk)
 
+    def with_best_prior(self, *plays: Play) -> Play:
+        """This rule, with the highest bound among `plays`, whose tables may lack the last thetas of this one."""
+        best = max(plays, key=lambda play: play.bayes_risk)
+        prior = np.append(best.prior, np.zeros(len(self.risks) - len(best.prior)))
+        return replace(self, prior=prior, bayes_risk=best.bayes_risk, lower_bound=best.lower_bound)
+
     def goal(self, tol: float) -> float:
         """The gap to work towards."""
         return goal(tol, self.spread, self.bayes_risk)
+
+
+def rounds(most: int) -> Iterator[int]:
+    """Count the rounds of a search, keeping any progress bar alive."""
+    with progress(None, "rounds") as bar:
+        for number in range(most):
+            yield number
+            bar.update()
 
 
 def goal(tol: float, spread: float, value: float) -> float:
