@@ -21,6 +21,7 @@ from decisolve.posteriors.atoms import Atoms
 from decisolve.posteriors.batch import Batch
 from decisolve.posteriors.distribution import Distribution
 from decisolve.posteriors.reading import as_posterior
+from decisolve.progress import progress
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.route import solve
 from decisolve.solvers.solution import Solution
@@ -30,6 +31,7 @@ from decisolve.spaces import Reals, Region, as_space
 _KEPT_NUMBERS = 2**17
 
 
+@progress("Solving")
 def bayes_action(
     loss: Callable[..., Any],
     posterior: Any,

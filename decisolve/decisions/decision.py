@@ -158,11 +158,12 @@ class Decision(Result):
         fields = (self.action, self.risk, self.gap, self.certified)
         action, risk, gap, certified = (by_problem(values, batch) for values in fields)
 
-        def cells(row: int) -> dict[str, str]:
-            numbers = {"action": self._show(action[row], 4), "risk": number(risk[row]), "gap": number(gap[row], 2)}
-            return numbers | {"certified": "yes" if certified[row] else "NO"}
-
         left = batch.size - int(certified.sum())
+
+        def cells(row: int) -> dict[str, str]:
+            proof = {"gap": number(gap[row], 2), "certified": "yes" if certified[row] else "NO"} if left else {}
+            return {"action": self._show(action[row], 4), "risk": number(risk[row])} | proof
+
         verdict = f"NO for {counted(left, 'problem')}, where a better action is not ruled out" if left else "yes, all"
         facts = {"certified": verdict, "method": self.method}
         return Summary(f"Decision for {counted(batch.size, 'problem')}", facts, preview(batch, cells))

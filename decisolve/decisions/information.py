@@ -17,6 +17,7 @@ from decisolve.losses.loss import Loss
 from decisolve.posteriors.distribution import Distribution
 from decisolve.posteriors.quadrature import integrate
 from decisolve.posteriors.reading import as_posterior
+from decisolve.progress import progress
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.route import solve
 from decisolve.spaces import Finite, Reals, Region, as_space
@@ -27,6 +28,7 @@ TOLERANCE = 1e-6
 STATE_COST = 2**6
 
 
+@progress("Solving")
 def evpi(
     loss: Callable[..., Any],
     posterior: Any,

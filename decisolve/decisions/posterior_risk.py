@@ -15,9 +15,11 @@ from decisolve.posteriors.distribution import Distribution
 from decisolve.posteriors.labels import is_instance
 from decisolve.posteriors.reading import as_posterior
 from decisolve.posteriors.sample import Sample
+from decisolve.progress import progress
 from decisolve.spaces import Finite, Integers, Reals, Space
 
 
+@progress("Solving")
 def posterior_risk(
     loss: Callable[..., Any], posterior: Any, action: Any, *, params: Mapping[str, Any] | None = None
 ) -> Any:

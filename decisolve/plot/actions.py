@@ -112,6 +112,7 @@ def _options(ax: Any, decision: Decision) -> Any:
     for row in np.flatnonzero(np.isinf(risks)):
         ax.text(0.99, row, "infinite", transform=ax.get_yaxis_transform(), ha="right", va="center")
     name_ticks(ax.yaxis, [decision.options[index] for index in shown])
+    ax.locator_params(axis="x", nbins=5)
     ax.grid(axis="y", alpha=0.3)
     some = f"the best {len(shown)} of {len(decision.options):,} options" * (len(shown) < len(decision.options))
     ax.set(xlabel="expected loss", ylabel=some, ylim=(len(shown) - 0.5, -0.5))

@@ -106,7 +106,7 @@ def _rule(ax: Any, solution: Minimax) -> None:
     label, values = _outputs(rule, data)
     if len(names) == 2 and (len(values) == 1 or (len(values) == 2 and label == "probability")):
         name, column = values[-1]
-        _map(ax, names, points, column, f"probability of {name}" if label == "probability" else name)
+        _map(ax, names, points, column, f"probability of choosing {name}" if label == "probability" else name)
     else:
         # Many observations are shown by their mean, on which the rule of a common family depends.
         x, whole = points.mean(axis=1), points.dtype.kind == "i"
