@@ -5,6 +5,7 @@ Every time includes building the likelihood table. A peer's gap is its rule's wo
 
 import math
 import time
+import warnings
 
 import cvxpy as cp
 import numpy as np
@@ -14,7 +15,7 @@ import decisolve as ds
 from benchmarks.timing import best_time, first_call, print_table
 
 LOSS = "lambda a, theta: (a - theta) ** 2"
-LP_SECONDS = 45.0
+LP_SECONDS = 40.0
 
 
 def normal_table(thetas):
@@ -155,6 +156,8 @@ def continuous_range():
 
 
 def risk_curves():
+    # quad warns at the jump; its error is in the table.
+    warnings.filterwarnings("ignore", category=integrate.IntegrationWarning)
     thetas, rows = np.linspace(-4, 4, 1000), []
     problem = ds.Problem(lambda a, theta: (a - theta) ** 2, lambda theta: stats.norm(theta, 1))
     rules = {"2 tanh(y / 2)": lambda y: 2 * np.tanh(y / 2), "y if abs(y) > 1.3 else 0": lambda y: y * (abs(y) > 1.3)}
@@ -166,7 +169,7 @@ def risk_curves():
             integrand = lambda y, theta: (rule(y) - theta) ** 2 * density(y, theta)
             return np.array([integrate.quad(integrand, t - 10, t + 10, args=(t,), **options)[0] for t in thetas[::10]])
 
-        exact = by_quad(densities[1], points=[-1.3, 1.3], epsabs=1e-13, epsrel=1e-13)
+        exact = by_quad(densities[1], points=[-1.3, 1.3], epsabs=1e-12, epsrel=1e-12)
         (slow, found), (fast, _) = (best_time(lambda d=density, f=by_quad: f(d), 1) for density in densities)
         errors = [float(np.abs(values / exact - 1).max()) for values in (risks[::10], found)]
         rows.append([name, ours, errors[0], 10 * slow, errors[1], 10 * slow / ours, 10 * fast / ours])

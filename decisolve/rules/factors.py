@@ -17,6 +17,8 @@ from decisolve.posteriors.scipy_families import Classic
 
 # A finite support of up to this many values is summed whole.
 _WHOLE_SUPPORT = 2048
+# Families whose own formulas broadcast their arguments.
+_BROADCASTING = ("norm", "poisson", "binom", "gamma", "expon")
 
 
 class Factor:
@@ -87,6 +89,22 @@ class Coordinate(Factor):
 
     def log_density(self, points: Array) -> Array:
         return self.law.log_density(points[:, :, 0])
+
+    def log_likelihood(self, points: Array) -> Array:
+        # SciPy's public methods expand every argument to the size of the table, which takes most of their time.
+        if self.family not in _BROADCASTING or not len(points):
+            return super().log_likelihood(points)
+        shapes = {name: values if np.ptp(values) else values[0] for name, values in self.parameters.items()}
+        loc, scale = shapes.pop("loc"), shapes.pop("scale", 1.0)
+        inside = self.law.lower.max() <= points.min() and points.max() <= self.law.upper.min()
+        if not inside or (self.discrete and ((points - loc) % 1).any()):
+            return super().log_likelihood(points)
+        import scipy.stats
+
+        formula = getattr(getattr(scipy.stats, self.family), "_logpmf" if self.discrete else "_logpdf")
+        with np.errstate(all="ignore"):
+            logs = formula((points - loc) / scale, **shapes) - np.log(scale)
+        return logs if logs.shape[1] == self.size else np.repeat(logs, self.size, axis=1)
 
     def rows(self, rows: Any) -> Coordinate:
         return Coordinate(self.law.rows(rows), self.family, {name: v[rows] for name, v in self.parameters.items()})

@@ -25,8 +25,8 @@ def newton_play(table: Table, working: Array, tol: float, *, discrete: bool) -> 
     climb = _Climb(table, working)
     if not climb.spread > 0 or not climb.replies.is_curved(climb.reply.expansion, climb.prior, climb.spread):
         return None
-    # The rule at unlikely data settles long after the risk does, and sums are exact enough to go well past the goal.
-    prior = climb.run(tol / 200 if discrete else tol)
+    # The rule at unlikely data, and the prior's support, settle long after the risk does: go well past the goal.
+    prior = climb.run(tol / 200)
     if discrete:
         play = _play(table, prior, climb.spread)
         if play.gap > play.goal(tol) or not climb.is_unsettled():

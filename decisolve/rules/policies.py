@@ -119,7 +119,7 @@ class Lookup:
     grid: Grid
     choice: Choice
     known: Array
-    fallback: Policy
+    fallback: BayesOnAtoms
 
     @cached_property
     def options(self) -> Array:
@@ -135,7 +135,14 @@ class Lookup:
         rows = self.grid.locate(points)
         missing = (rows < 0) | ~self.known[rows]
         choice = self.choice.rows(rows)
-        return choice.replaced(missing, self.fallback(points[missing])) if missing.any() else choice
+        if not missing.any():
+            return choice
+        beyond = self.fallback(points[missing])
+        if self.randomized and self.fallback.scorer.options is None:
+            # A randomized rule is described by its options, so even at data beyond the table it takes one of them.
+            distances = np.abs(beyond.actions[:, :1] - self.options).reshape(missing.sum(), len(self.options), -1)
+            beyond = Choice.pure(self.options[distances.max(axis=2).argmin(axis=1)])
+        return choice.replaced(missing, beyond)
 
 
 def cost_of(policy: Policy) -> int:

@@ -66,7 +66,9 @@ class Scorer:
         def part(block: slice) -> Array:
             at = rows[block], columns[block]
             losses = self.table(choice.actions[at], thetas)
-            return choice.weights[at] @ weighted(probabilities[block if choice.width == 1 else at[0]], losses)
+            if choice.width == 1 and np.isfinite(total := np.einsum("yt,yt->t", probabilities[block], losses)).all():
+                return total
+            return choice.weights[at] @ weighted(probabilities[at[0]], losses)
 
         with np.errstate(invalid="ignore"):
             return checked(np.sum(map_blocks(part, len(rows), len(thetas), parallel=False), axis=0), thetas)
