@@ -193,6 +193,15 @@ def test_options_of_any_type():
     assert (decision.gap, decision.certified) == (0, True)
 
 
+@pytest.mark.parametrize("loss", [lambda a, x: abs(a - x) + 2 * (a % 3 == 0), lambda a, x: abs([*range(40)][a] - x)])
+def test_many_numeric_options(loss):
+    decision = ds.bayes_action(loss, X, range(40))
+    table = np.array([loss(option, X) for option in range(40)])
+    assert (decision.action, decision.certified) == (table.mean(axis=1).argmin(), True)
+    np.testing.assert_allclose(decision.risks, table.mean(axis=1))
+    np.testing.assert_allclose(decision.prob_best, np.bincount(table.argmin(axis=0), minlength=40) / len(X))
+
+
 def test_an_infinite_loss_rules_an_option_out():
     assert ds.bayes_action(lambda a, x: np.inf if a < x else a, [1, 2, 3], [1, 2, 3, 4]).action == 3
 

@@ -155,6 +155,8 @@ class OptionLoss(Loss):
         self.is_zero_one = all(option.is_zero_one for option in options)
 
     def values(self, actions: Array, states: States, params: Params) -> Array:
+        if actions.size == 1:
+            return self.options[int(actions.item())].values(_NO_ACTION, states, params)
         result = np.empty(table_shape(actions, states, params))
         chosen = np.broadcast_to(actions, (len(result), actions.shape[1]))
         for index in np.unique(actions):
@@ -169,6 +171,20 @@ class OptionLoss(Loss):
         shape = table_shape(actions, states, params)
         parts = [self.options[int(index)].switches(_NO_ACTION, states, params) for index in np.unique(actions)]
         return np.concatenate([np.broadcast_to(part, (len(part), *shape)) for part in parts])
+
+
+class NumberOptionLoss(OptionLoss):
+    """A loss over options that are all numbers, for which one trace serves however many there are."""
+
+    def __init__(self, loss: TracedLoss, numbers: Array) -> None:
+        super().__init__([loss])
+        self.numbers = numbers
+
+    def values(self, actions: Array, states: States, params: Params) -> Array:
+        return self.options[0].values(self.numbers[actions.astype(int)], states, params)
+
+    def switches(self, actions: Array, states: States, params: Params) -> Array:
+        return self.options[0].switches(self.numbers[actions.astype(int)], states, params)
 
 
 _NO_ACTION = np.zeros((1, 1))

@@ -1,10 +1,13 @@
 """Try every action: the options of a `Finite` space, or a small set of whole numbers."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.constraints.feasible import feasible_sets
 from decisolve.errors import DecisionError, Unbounded
+from decisolve.losses.loss import PIECE
 from decisolve.solvers.failures import no_finite_risk, no_minimum
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.solution import Solution
@@ -15,31 +18,38 @@ def compare_options(objective: Objective, region: Region, tol: float) -> Solutio
     """The risk of every option, and how often each is best."""
     assert isinstance(region.space, Finite)
     options, size = region.space.options, len(region.lower)
-    risks, deviations = np.empty((2, size, len(options)))
-    least, winner = np.full((objective.size, objective.count), np.inf), np.zeros((objective.size, objective.count), int)
-    for index, option in enumerate(options):
-        losses = objective.losses(np.array([float(index)]))
-        risk = risks[:, index] = objective.mean(losses)
-        if np.isnan(risk).any():
-            raise DecisionError(
-                f"The loss of the option {option!r} is NaN for some draw, or both +inf and -inf. Look for a log, root "
-                "or ratio outside its domain. To rule an option out, return np.inf."
-            )
-        if (risk == -np.inf).any():
-            raise Unbounded(f"The loss of the option {option!r} is -inf for some draw. Make it finite.")
-        with np.errstate(invalid="ignore"):
-            deviations[:, index] = objective.mean(np.abs(losses - risk[:, None]))
-        winner += (index - winner) * (losses < least)
+    risks, shape = np.empty((size, len(options))), (objective.size, objective.count)
+    least, winner = np.full(shape, np.inf), np.zeros(shape, np.min_scalar_type(len(options)))
+    for index, (losses, risk) in enumerate(_each_option(objective, len(options))):
+        risks[:, index] = risk
+        # Indices only rise, so a maximum records the newest winner without a branch for each draw.
+        np.maximum(winner, (losses < least) * winner.dtype.type(index), out=winner)
         np.fmin(least, losses, out=least)
+    for index in np.flatnonzero(np.isnan(risks).any(axis=0))[:1]:
+        raise DecisionError(
+            f"The loss of the option {options[index]!r} is NaN for some draw, or both +inf and -inf. Look for a log, "
+            "root or ratio outside its domain. To rule an option out, return np.inf."
+        )
+    for index in np.flatnonzero((risks == -np.inf).any(axis=0))[:1]:
+        raise Unbounded(f"The loss of the option {options[index]!r} is -inf for some draw. Make it finite.")
     if (risks.min(axis=1) == np.inf).any():
         raise Unbounded("Every option has an infinite risk. Add an option, or give a finite penalty instead of inf.")
-    best, rows = _first_best(risks, np.abs(risks) + deviations), np.arange(size)
-    cells = winner + len(options) * np.arange(objective.size)[:, None]
-    weights = None if objective.weights is None else np.broadcast_to(objective.weights, cells.shape).ravel()
-    wins = np.bincount(cells.ravel(), weights, objective.size * len(options)).reshape(objective.size, -1)
+    # The gap is 0, so the spread only sizes the rounding of a sum. The least loss gives that without another pass.
+    spread = np.broadcast_to(np.nan_to_num(objective.mean(np.abs(least)), posinf=0.0), size)
+    best = _first_best(risks, np.abs(risks) + spread[:, None])
+    weights = [None] * len(winner) if objective.weights is None else np.broadcast_to(objective.weights, shape)
+    wins = np.array([np.bincount(row, weight, len(options)) for row, weight in zip(winner, weights)])
     prob_best = np.broadcast_to(wins / wins.sum(axis=1, keepdims=True), risks.shape)
-    risk = risks[rows, best]
-    return Solution(best.astype(float), risk, risk, deviations[rows, best], "compared every option", risks, prob_best)
+    risk = risks[np.arange(size), best]
+    return Solution(best.astype(float), risk, risk, spread, "compared every option", risks, prob_best)
+
+
+def _each_option(objective: Objective, count: int) -> Iterator[tuple[Array, Array]]:
+    """The losses and risks of each option. A single small problem computes several options at a time."""
+    step = max(1, PIECE // objective.count) if objective.size == 1 else 1
+    for start in range(0, count, step):
+        losses = objective.losses(np.arange(start, min(start + step, count), dtype=np.float64))
+        yield from zip(losses, objective.mean(losses)) if objective.size == 1 else [(losses, objective.mean(losses))]
 
 
 def count_integers(region: Region) -> float:
