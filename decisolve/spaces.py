@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError, Infeasible
+from decisolve.limits import check_size
 
 Constraints = Callable[[Any], Any]
 
@@ -107,6 +109,7 @@ class Finite(Space):
             )
         if hasattr(options, "columns"):
             raise DecisionError("A table of options is ambiguous. Pass a list, such as table.to_dict('records').")
+        check_size(operator.length_hint(options), "options")
         self.options = tuple(options)
         if not self.options:
             raise Infeasible("There are no options to choose from. Give Finite at least one.")
@@ -143,6 +146,10 @@ class Region:
     @staticmethod
     def of(space: Space, size: int, bounds: Mapping[str, Array] | None = None) -> Region:
         """Lay `space` out for `size` problems. `bounds` holds its `batch_bounds`, aligned with those problems."""
+        check_size(
+            size * (len(space.options) if isinstance(space, Finite) else math.prod(space.shape)),
+            "numbers in the result",
+        )
         lower, upper = np.full((size, *space.shape), -np.inf), np.full((size, *space.shape), np.inf)
         if isinstance(space, Finite):
             lower[:], upper[:] = 0, len(space.options) - 1
@@ -182,6 +189,7 @@ def _as_shape(shape: Any) -> tuple[int, ...]:
             f"The shape of a space must be positive whole numbers, but got {shape!r}. "
             "Bounds go by keyword: Reals(lower=0, upper=1)."
         )
+    check_size(math.prod(sizes), "entries in one action")
     return sizes
 
 

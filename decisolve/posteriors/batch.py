@@ -12,6 +12,7 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
+from decisolve.limits import check_size
 from decisolve.posteriors.labels import Axis, axes_of, is_instance, reorder, same_labels
 from decisolve.posteriors.values import as_array, widened
 
@@ -99,6 +100,7 @@ def align(batch: Batch, values: Mapping[str, Any]) -> tuple[Batch, Array, dict[s
                 f"{name} has shape {array.shape}, which does not broadcast against the batch of shape {shape}. "
                 "Give one number, or one for each problem."
             ) from None
+    check_size(math.prod(shape), "problems in one call")
     flat = {name: _flattened(arrays[name], shape) for name in values}
     return _broadcast(batch, shape), _flattened(rows, shape), flat
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from decisolve.arrays import Array, States
 from decisolve.errors import DecisionError
+from decisolve.limits import check_size
 from decisolve.posteriors.batch import Batch
 from decisolve.posteriors.values import is_chunked, is_on_device, widened
 
@@ -42,6 +43,9 @@ class Sample:
     unchecked: frozenset[Any] = frozenset()
     # What every problem shares is converted and checked once.
     _shared: dict[Any, Array] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_size(self.batch.size, "problems in one call")
 
     @property
     def count(self) -> int:
@@ -85,6 +89,7 @@ class Sample:
 
         The first axis has length 1 where the problems share an array. The arrays are read-only.
         """
+        check_size(self.numbers, "numbers in one posterior")
         rows = _simplified(rows, self.batch.size)
         states = {name: self._states(name, rows) for name in self.arrays}
         return states if self.named else states[None], self.block_weights(rows)

@@ -21,7 +21,7 @@ from decisolve.solvers.interval_scan import read_charges, scan_intervals
 from decisolve.solvers.line_search import search_line
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.solution import Solution
-from decisolve.solvers.sweep import sweep
+from decisolve.solvers.sweep import MAX_SWEPT_DRAWS, sweep
 from decisolve.spaces import Finite, Integers, Intervals, Reals, Region
 
 Method = Callable[[Objective, Region, float], Solution]
@@ -58,7 +58,7 @@ def _methods(objective: Objective, region: Region) -> list[Method]:
         methods.append(solve_convex_scalar if is_scalar else partial(_without_offset, solve_convex_vector))
     elif is_line and not loss.has_kinks:
         methods.append(partial(_without_offset, search_chords))
-    if is_line and has_pieces(loss.graph):
+    if is_line and has_pieces(loss.graph) and objective.count <= MAX_SWEPT_DRAWS:
         methods.append(partial(_without_offset, sweep))
     if math.prod(space.shape) <= MAX_DIMENSIONS:
         methods.append(partial(_without_offset, branch_and_bound))

@@ -16,6 +16,9 @@ from decisolve.solvers.objective import Objective
 from decisolve.solvers.solution import Solution
 from decisolve.spaces import Region
 
+# A sweep holds some hundreds of bytes for each draw.
+MAX_SWEPT_DRAWS = 2**21
+
 _EPS = np.finfo(np.float64).eps
 _METHOD = "swept the knots of a piecewise polynomial loss"
 
