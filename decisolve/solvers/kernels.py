@@ -65,7 +65,7 @@ class NumpyRunner:
         return Row(inputs, 2, NUMPY, mean, least, operator.call, np.where, _loop_together, _when_together)
 
 
-def _reductions(weights: Array | None, *, keepdims: bool) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+def _reductions(weights: Array | None, *, keepdims: Any) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
     live = None if weights is None or weights.all() else weights > 0
 
     def mean(values: Any) -> Any:

@@ -81,7 +81,7 @@ class Objective:
     def risks(self, actions: Array) -> Array:
         """The risk of each of many actions in a single problem."""
         step = max(1, BLOCK_NUMBERS // self.count)
-        return np.concatenate([self.risk(actions[i : i + step]) for i in range(0, len(actions), step)] or [[]])
+        return np.concatenate([self.risk(actions[i : i + step]) for i in range(0, len(actions), step)] or [np.empty(0)])
 
     def risk_and_slope(self, action: Array) -> tuple[float, Array]:
         """The risk of a single problem and its gradient."""
