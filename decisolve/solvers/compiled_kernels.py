@@ -67,9 +67,11 @@ class CompiledRunner:
 
     def run(self, kernel: Kernel, static: Hashable, problems: Array, numbers: Array) -> Array:
         results = []
-        for start in range(0, len(problems), LINES_PER_CALL):
+        # Ctrl-C cannot stop a compiled call, so many draws get few lines.
+        step = min(LINES_PER_CALL, max(1, 4 * BLOCK_NUMBERS // self.layout.width))
+        for start in range(0, len(problems), step):
             checkpoint()
-            some = slice(start, start + LINES_PER_CALL)
+            some = slice(start, start + step)
             count, lines = len(problems[some]), aligned_empty((LINES_PER_CALL + 1, 1 + numbers.shape[1]))
             lines[:count, 0], lines[:count, 1:], lines[-1, 0] = problems[some], numbers[some], count
             found = call_compiled(_each_line, (kernel, static, self.layout), lines, self.constants, self.tables)

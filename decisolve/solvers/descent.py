@@ -41,26 +41,15 @@ class Descent(NamedTuple):
     deviation: Array
     gap: Array
     width: Array
-    steps: Array
 
 
 def solve_convex_scalar(objective: Objective, region: Region, tol: float) -> Solution:
     """Minimise convex risks over a real or whole number. The bound is -inf where no bracket was found."""
-    centre, scale = objective.location
-    start, step = centre - 0.37 * scale, scale
-    if objective.count > MANY_DRAWS and objective.weights is None and not objective.resident:
-        thinned = replace(
-            objective, states=map_states(lambda leaf: leaf[:, :: objective.count // 8192].copy(), objective.states)
-        )
-        rough = descend(thinned, region, start, step)
-        start, step = np.where(
-            rough.gap < np.inf, (rough.action, 0.01 * scale), np.broadcast_arrays(start, step, rough.gap)[:2]
-        )
-    found = descend(objective, region, start, step)
+    found = descend(objective, region, *_first_move(objective, region))
     # With no bracket the descent ran off, and where it stopped means nothing.
     closed = np.isfinite(found.risk) & (found.gap < np.inf)
     if not closed.all():
-        start = np.clip(centre, region.lower, region.upper)
+        start = np.clip(objective.location[0], region.lower, region.upper)
         found = found._replace(action=np.where(closed, found.action, start), risk=np.where(closed, found.risk, np.inf))
     bound = np.subtract(found.risk, found.gap, where=closed, out=np.full(len(closed), -np.inf))
     if not isinstance(region.space, Integers):
@@ -73,6 +62,17 @@ def solve_convex_scalar(objective: Objective, region: Region, tol: float) -> Sol
     risk, spread = objective.assess(action, region)
     bound = np.where((found.width <= 0.5) & np.isfinite(bound), risk, np.minimum(bound, risk))
     return Solution(action, risk, bound, spread, "convex loss: the whole numbers beside the zero of its slope")
+
+
+def _first_move(objective: Objective, region: Region) -> tuple[Array, Array]:
+    centre, scale = objective.location
+    # Off centre, since a slope of exactly 0 at the start would not say which way to go.
+    start, step = centre - 0.37 * scale, scale
+    if objective.count <= MANY_DRAWS or objective.weights is not None or objective.resident:
+        return start, step
+    few = map_states(lambda leaf: leaf[:, :: objective.count // 8192].copy(), objective.states)
+    rough = descend(replace(objective, states=few), region, start, step)
+    return np.where(rough.gap < np.inf, rough.action, start), np.where(rough.gap < np.inf, 0.01 * scale, step)
 
 
 def descend(objective: Objective, region: Region, start: Array, step: Array) -> Descent:
@@ -199,7 +199,7 @@ def _descend(row: Row, graph: Graph, start: Any, step: Any, scale: Any, lower: A
         gap = gap * (1 + where(width > 0, margin / width, 0.0))
     (losses,) = row.apart(lambda: row.evaluate(graph, action))
     risk = row.mean(losses)
-    return [action, risk, row.mean(abs(losses - risk)), gap, width, s.steps]
+    return [action, risk, row.mean(abs(losses - risk)), gap, width]
 
 
 def _nearest_switch(row: Row, kinks: Any, point: Any, lo: Any, hi: Any) -> Any:

@@ -16,8 +16,9 @@ from decisolve.losses.compiling import aligned_empty, call_compiled, padded_size
 from decisolve.losses.evaluation import evaluate
 from decisolve.losses.graph import ACTION, Graph
 from decisolve.losses.loss import Loss, TracedLoss, named_states
+from decisolve.losses.meeting import meeting_point
 from decisolve.losses.slopes import reverse_backend
-from decisolve.spaces import Finite, Integers, Region
+from decisolve.spaces import Finite, Integers, Region, Simplex
 
 
 @dataclass(frozen=True)
@@ -97,24 +98,33 @@ class Objective:
     def is_convex(self, region: Region) -> bool:
         """Whether every problem is proven convex in the action, within the bounds of `region`."""
         lower, upper = region.lower.min(axis=0), region.upper.max(axis=0)
-        return isinstance(self.loss, TracedLoss) and self.loss.is_convex(self.states, self.params, lower, upper)
+        simplex = isinstance(region.space, Simplex)
+        return isinstance(self.loss, TracedLoss) and self.loss.is_convex(
+            self.states, self.params, lower, upper, simplex
+        )
+
+    def anchors(self, stride: int = 1) -> Any:
+        """For every `stride`-th draw, an action that would suit it: (problems, draws), or None for states of text."""
+        named, graph = named_states(self.states), getattr(self.loss, "graph", None)
+        if graph is not None and not self.resident and (meeting := meeting_point(graph)) is not None:
+            states = map_states(lambda leaf: leaf[:, ::stride], self.states)
+            (found,) = self.traced.run(meeting, np.zeros((1, 1)), states, self.params)
+            if np.isfinite(found).all():
+                return found
+        read = [leaf for key, leaf in named.items() if graph is not None and key in graph.inputs]
+        leaf = next((leaf for leaf in read or named.values() if leaf.dtype.kind in "biuf"), None)
+        return None if leaf is None else leaf[(slice(None), slice(None, None, stride), *[0] * (leaf.ndim - 2))]
 
     @cached_property
     def location(self) -> tuple[Array, Array]:
-        """A rough centre and scale of each problem's states: where a search starts, and its first step."""
-        named = named_states(self.states)
-        read = [
-            leaf for key, leaf in named.items() if isinstance(self.loss, TracedLoss) and key in self.loss.graph.inputs
-        ]
-        numeric = [leaf for leaf in read or named.values() if leaf.dtype.kind in "biuf"]
-        if not numeric:
-            return np.zeros(1), np.ones(1)
-        stride = 1 if self.weights is not None else max(1, self.count // 64)
+        """A rough centre and scale of each problem's `anchors`: where a search starts, and its first step."""
         # The mean and the mean absolute deviation, by array methods so that resident draws stay where they are.
         with jax.enable_x64(True):
-            values = numeric[0][(slice(None), slice(None, None, stride), *[0] * (numeric[0].ndim - 2))].astype(float)
+            values = self.anchors(1 if self.weights is not None else max(1, self.count // 64))
+            if values is None:
+                return np.zeros(1), np.ones(1)
             mean = lambda v: v.mean(axis=1) if self.weights is None else (v * self.weights).sum(axis=1)
-            centre = mean(values)
+            centre = mean(values.astype(float))
             centre, scale = np.asarray(centre), np.asarray(mean(abs(values - centre[:, None])))
         usable = scale > 1e-15 * np.abs(centre)
         return centre, np.where(usable, scale, np.where(centre == 0, 1.0, np.abs(centre)))
@@ -147,11 +157,14 @@ class Objective:
     def _variation(self, risk: Array, actions: Array, region: Region) -> Array:
         scale = self.location[1].reshape(-1, *[1] * (actions.ndim - 1))
         size, found = np.abs(actions), np.zeros(len(risk))
+        # Entries move both together and apart, since a loss may read only their sum or their difference.
+        signs = np.resize([1.0, -1.0], actions.shape[1:])
         # The action may be in far smaller units than the state. On a plateau, what is nearby is further away.
         for step in (0.1 * np.where(size > 1e-9 * scale, np.minimum(size, scale), scale), scale + size):
             step = np.ceil(step) if isinstance(region.space, Integers) else step
+            moves = [-step, step] + ([-step * signs, step * signs] if signs.size > 1 else [])
             with np.errstate(invalid="ignore"):
-                changes = [self.risk(np.clip(actions + s, region.lower, region.upper)) - risk for s in (-step, step)]
+                changes = [self.risk(np.clip(actions + move, region.lower, region.upper)) - risk for move in moves]
             found = np.where(found > 0, found, np.nan_to_num(np.abs(changes), nan=0.0, posinf=0.0).mean(axis=0))
         return found
 

@@ -15,6 +15,7 @@ from decisolve.solvers.branch_and_bound import MAX_DIMENSIONS, branch_and_bound
 from decisolve.solvers.chords import search_chords
 from decisolve.solvers.cutting_planes import solve_convex_vector
 from decisolve.solvers.descent import solve_convex_scalar
+from decisolve.solvers.entrywise import solve_entrywise, splits_by_entry
 from decisolve.solvers.enumeration import compare_options, count_integers, enumerate_integers
 from decisolve.solvers.global_search import search_globally
 from decisolve.solvers.interval_scan import read_charges, scan_intervals
@@ -58,6 +59,8 @@ def _methods(objective: Objective, region: Region) -> list[Method]:
         methods.append(solve_convex_scalar if is_scalar else partial(_without_offset, solve_convex_vector))
     elif is_line and not loss.has_kinks:
         methods.append(partial(_without_offset, search_chords))
+    elif space.shape and not isinstance(space, Intervals) and splits_by_entry(objective, region):
+        methods.append(partial(_without_offset, partial(solve_entrywise, branch_and_bound)))
     if is_line and has_pieces(loss.graph) and objective.count <= MAX_SWEPT_DRAWS:
         methods.append(partial(_without_offset, sweep))
     if math.prod(space.shape) <= MAX_DIMENSIONS:

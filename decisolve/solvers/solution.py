@@ -54,7 +54,9 @@ class Solution:
         better = ~(self.risk[rows] <= other.risk)
         for name in ("action", "risk", "spread"):
             arrays[name][rows[better]] = getattr(other, name)[better]
-        bound = np.fmax(self.lower_bound[rows], other.lower_bound)
+        # A bound that an action has since undercut was spoilt by rounding, and is dropped.
+        undercut = self.lower_bound[rows] > other.risk + 1e-9 * other.spread
+        bound = np.fmax(np.where(undercut, -np.inf, self.lower_bound[rows]), other.lower_bound)
         arrays["lower_bound"][rows] = np.minimum(bound, arrays["risk"][rows])
         return Solution(**arrays, method=_joined([self, other]))
 
