@@ -43,6 +43,7 @@ MAKERS = {
     "labelled options": lambda: ds.bayes_action(launch, BATCH, ["go", "wait"]),
     "interval": lambda: ds.credible_interval(BATCH),
     "set": lambda: ds.credible_set(np.arange(0, 4000, 2)),
+    "labelled sets": lambda: ds.credible_set(BATCH),
     "sets": lambda: ds.credible_set(stats.beta([0.5, 2], 0.5), 0.8),
     "rule": lambda: COIN.bayes_rule(stats.beta(2, 2)),
     "randomized rule": lambda: GUESS.minimax(THETAS).rule,

@@ -96,7 +96,7 @@ class CredibleSet(Result):
         table, dims = self._table(), batch_dims(self._batch)
         shape = np.shape(table.columns["lower"])
         by_piece = replace(self._batch, shape=shape, dims=(*dims, unused("piece", dims)))
-        columns = {name: np.reshape(values, (*shape[:-1], -1)) for name, values in table.columns.items()}
+        columns = {name: np.asarray(values).reshape(*shape[:-1], -1) for name, values in table.columns.items()}
         columns = {name: np.broadcast_to(values, shape) for name, values in columns.items()}
         return Table(by_piece, columns).to_pandas().dropna(subset="lower")
 
