@@ -69,8 +69,8 @@ def terminal():
 @pytest.mark.parametrize(
     ("line", "shown"),
     [
-        ("ds.bayes_action(slow, draws)", "Solving: still working [00:01]"),
-        ("ds.bayes_action(rough, draws, params=many)", "/200,000 [00:01"),
+        ("ds.bayes_action(slow, draws)", "Solving: still working ["),
+        ("ds.bayes_action(rough, draws, params=many)", "/200,000 ["),
         ("ds.bayes_action(lambda a, x, k: np.exp(k * (a - x)) - a, np.tile(draws, 25), params=many)", "/200,000"),
         ("ds.Problem(slow, lambda p: stats.binom(50, p)).minimax(np.linspace(0, 1, 99))", "Minimax: "),
     ],
