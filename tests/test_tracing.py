@@ -70,7 +70,7 @@ def test_jax_spelling(body):
 
 def test_an_unknown_primitive_is_solved_but_not_proven():
     draws = RNG.normal(size=(200, 3))
-    decision = ds.bayes_action(lambda a, x: (a - jnp.sort(x)[1]) ** 2, draws)
+    decision = ds.bayes_action(lambda a, x: (a - x[jnp.argsort(x)[1]]) ** 2, draws)
     assert decision.action == pytest.approx(np.median(draws, axis=1).mean(), abs=1e-7)
     assert not decision.certified
 

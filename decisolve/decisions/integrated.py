@@ -13,7 +13,9 @@ from decisolve.arrays import Array, Params
 from decisolve.decisions.refinement import Refinement
 from decisolve.decisions.true_risk import DIVERGES, TrueRisk, defined
 from decisolve.errors import Unbounded
+from decisolve.losses.loss import TracedLoss
 from decisolve.losses.reading import agrees
+from decisolve.losses.symmetries import split_offset
 from decisolve.posteriors.distribution import Distribution
 from decisolve.posteriors.mesh import Mesh
 from decisolve.posteriors.panels import ORDER
@@ -37,7 +39,7 @@ def solve_integrated(
         results = [
             _best_option(part, region.rows(rows))
             if isinstance(region.space, Finite)
-            else Refinement(part, region.rows(rows), tol).run()
+            else _best_action(part, region.rows(rows), tol)
             for rows, part in _groups(true_risk)
         ]
         solution = Solution.join([solution for solution, _ in results])
@@ -86,6 +88,14 @@ def _terms(mesh: Mesh) -> Array:
     # A heavy tail, or a very wide bulk, keeps its long panels.
     few = (mesh.total(counts) <= _MOST_TERMS)[mesh.owner] | (counts <= 2**10)
     return np.where(few, np.ceil(counts / ORDER), 1).clip(min=1).astype(np.intp)
+
+
+def _best_action(true_risk: TrueRisk, region: Region, tol: float) -> tuple[Solution, Array]:
+    """A constant added to the loss is set aside meanwhile, so that it does not blunt the integration."""
+    loss, offset = split_offset(true_risk.loss) if isinstance(true_risk.loss, TracedLoss) else (true_risk.loss, 0.0)
+    found, error = Refinement(replace(true_risk, loss=loss), region, tol).run()
+    risk = found.risk + offset
+    return replace(found, risk=risk, lower_bound=risk - (found.risk - found.lower_bound)), error
 
 
 def _best_option(true_risk: TrueRisk, region: Region) -> tuple[Solution, Array]:

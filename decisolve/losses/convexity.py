@@ -22,18 +22,22 @@ AFFINE = (True, True)
 Curvature = tuple[bool, bool]
 
 
-def is_convex(graph: Graph, inputs: Inputs, lower: Array, upper: Array, *, read_states: bool) -> bool:
-    """Whether the graph is convex for every draw, over the box from `lower` to `upper`.
+def is_convex(
+    graph: Graph, inputs: Inputs, lower: Array, upper: Array, *, read_states: bool, simplex: bool = False
+) -> bool:
+    """Whether the graph is convex for every draw, over the box from `lower` to `upper`, or the `simplex` that it holds.
 
     `inputs` have two batch axes. Without `read_states` they lack the states, and the proof holds for any.
     """
     with np.errstate(all="ignore"):
-        return _Proof(graph, inputs, Range(with_batch_axes(lower, 2), with_batch_axes(upper, 2)), read_states).run()
+        box = Range(with_batch_axes(lower, 2), with_batch_axes(upper, 2))
+        return _Proof(graph, inputs, box, read_states, np.diag(upper)[:, None] if simplex else None).run()
 
 
 class _Proof:
-    def __init__(self, graph: Graph, inputs: Inputs, box: Range, read_states: bool) -> None:
+    def __init__(self, graph: Graph, inputs: Inputs, box: Range, read_states: bool, corners: Array | None) -> None:
         self.graph, self.inputs, self.box, self.read_states = graph, inputs, box, read_states
+        self.corners = corners
         self.curvatures: list[Curvature] = []
         self.proven: dict[int, Curvature] = {}
         self.orders: dict[int, float] = {}
@@ -82,7 +86,14 @@ class _Proof:
 
     @cached_property
     def ranges(self) -> list[Range]:
-        graph, inputs = self.graph, {ACTION: self.box}
+        return self.ranges_over(self.box)
+
+    @cached_property
+    def corner_ranges(self) -> list[Range]:
+        return self.ranges_over(Range(self.corners, self.corners))
+
+    def ranges_over(self, actions: Range) -> list[Range]:
+        graph, inputs = self.graph, {ACTION: actions}
         if self.read_states:
             graph, parts = _cut_at_data(graph)
             for i, value in zip(parts, evaluate(subgraph(self.graph, parts), self.inputs, 2)):
@@ -101,7 +112,10 @@ class _Proof:
         if step.op == "input" and not self.graph.on_action[index] and not self.graph.on_state[index]:
             value = self.inputs[step.param]
             return (value, value) if not value.ndim else (value.min(), value.max())
-        return self.ranges[index].lo.min(), self.ranges[index].hi.max()
+        # What is affine, such as a portfolio's return, is least and greatest at corners of a simplex.
+        at_corners = self.corners is not None and is_polynomial(self.graph, index, 1)
+        found = (self.corner_ranges if at_corners else self.ranges)[index]
+        return found.lo.min(), found.hi.max()
 
     def scale(self, curvature: Curvature, factor: int) -> Curvature:
         if curvature in (AFFINE, UNKNOWN):

@@ -137,11 +137,11 @@ class TracedLoss(Loss):
             found.append(result.reshape(found[0].shape + self.shape * rank))
         return found
 
-    def is_convex(self, states: States, params: Params, lower: Array, upper: Array) -> bool:
+    def is_convex(self, states: States, params: Params, lower: Array, upper: Array, simplex: bool = False) -> bool:
         """Whether the loss is proven convex in the action between `lower` and `upper`, at each of these states."""
         # Most proofs hold whatever the states are, and so need no pass over them.
         prove = lambda read: is_convex(
-            self.graph, self.inputs(states if read else {}, params), lower, upper, read_states=read
+            self.graph, self.inputs(states if read else {}, params), lower, upper, read_states=read, simplex=simplex
         )
         return prove(False) or prove(True)
 

@@ -24,6 +24,7 @@ from decisolve.losses.symbols import (
 )
 
 MAX_KNOTS = 256
+MAX_SORTED = 12
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -88,6 +89,22 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
         default = np.where(condition, choice, default)
     return default
+
+
+def _piecewise(x: Any, condlist: Any, funclist: Any) -> Any:
+    conditions = list(condlist) if isinstance(condlist, list | tuple) else [condlist]
+    pieces = [piece(x) if callable(piece) else piece for piece in funclist]
+    return _select(conditions[::-1], pieces[: len(conditions)][::-1], *pieces[len(conditions) :])
+
+
+def _sort(a: Symbol) -> Any:
+    if a.ndim != 1 or len(a) > MAX_SORTED:
+        raise Untraceable(f"it sorts a matrix, or more than {MAX_SORTED} numbers")
+    entries = list(a)
+    for end in range(len(entries) - 1, 0, -1):
+        for i in range(end):
+            entries[i : i + 2] = np.minimum(*entries[i : i + 2]), np.maximum(*entries[i : i + 2])
+    return np.stack(entries)
 
 
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
@@ -245,6 +262,11 @@ UFUNCS.update(
         special.log_ndtr: lambda x: np.log(special.ndtr(x)),
         special.logit: lambda p: np.log(p) - np.log1p(-p),
         special.log_expit: lambda x: -np.logaddexp(0.0, -x),
+        special.betaln: lambda p, q: special.gammaln(p) + special.gammaln(q) - special.gammaln(p + q),
+        special.ndtri: lambda p: math.sqrt(2) * special.erfinv(2 * p - 1),
+        special.cbrt: np.cbrt,
+        special.exp2: np.exp2,
+        special.exp10: lambda x: np.exp(x * math.log(10)),
         special.expm1: np.expm1,
         special.log1p: np.log1p,
         special.xlogy: _xlogy,
@@ -289,12 +311,18 @@ FUNCTIONS.update(
         np.round: lambda a, decimals=0: np.rint(a * 10.0**decimals) / 10.0**decimals if decimals else np.rint(a),
         np.isclose: lambda a, b, rtol=1e-5, atol=1e-8: abs(a - b) <= atol + rtol * abs(b),
         np.append: lambda a, b: rearrange(np.append, a, b),
-        np.zeros_like: lambda a: np.zeros(a.shape),
-        np.ones_like: lambda a: np.ones(a.shape),
+        np.zeros_like: lambda a: as_symbols(a, np.zeros(a.shape))[1],
+        np.ones_like: lambda a: as_symbols(a, np.ones(a.shape))[1],
         np.shape: lambda a: a.shape,
         np.ndim: lambda a: a.ndim,
         np.size: lambda a: a.size,
-        np.copy: lambda a: a,
+        np.copy: lambda a: Symbol(a.recorder, a.index, a.boolean),
+        np.full_like: lambda a, fill_value: fill_value + np.zeros(a.shape),
+        np.vdot: lambda p, q: _dot(np.ravel(p), np.ravel(q)),
+        np.piecewise: _piecewise,
+        np.sort: _sort,
+        np.median: lambda a: np.mean(_sort(a.flatten())[(a.size - 1) // 2 : a.size // 2 + 1]),
+        np.ptp: lambda a: np.max(a) - np.min(a),
     }
 )
 for _name in ("concatenate", "stack", "hstack", "vstack", "column_stack"):

@@ -59,6 +59,7 @@ _abs = _with_slope(lambda x: jnp.abs(x), lambda x, dx: jnp.where(x < 0, -dx, dx)
 
 _erf = _with_slope(partial(jax.lax.erf), lambda x, dx: dx * (2 / np.pi**0.5) * jnp.exp(-(x**2)))
 _erfc = _with_slope(partial(jax.lax.erfc), lambda x, dx: dx * (-2 / np.pi**0.5) * jnp.exp(-(x**2)))
+_erf_inv: Any = _with_slope(partial(jax.lax.erf_inv), lambda x, dx: dx * (np.pi**0.5 / 2) * jnp.exp(_erf_inv(x) ** 2))
 
 
 def _trigamma(x: Any) -> Any:
@@ -97,6 +98,7 @@ CURVES = {
     "logistic": Curve(scipy.special.expit, jax.lax.logistic, S_SHAPED),
     "erf": Curve(scipy.special.erf, _erf, S_SHAPED),
     "erfc": Curve(scipy.special.erfc, _erfc, Z_SHAPED, turn=np.inf),
+    "erf_inv": Curve(scipy.special.erfinv, _erf_inv, Z_SHAPED, domain=(-1.0, 1.0)),
     "lgamma": Curve(scipy.special.gammaln, jax.lax.lgamma, CONVEX, 1.4616321449683623, (0.0, np.inf), wild=True),
     "digamma": Curve(scipy.special.psi, _digamma, CONCAVE, domain=(_TINY, np.inf), wild=True),
     "floor": Curve(np.floor, jnp.floor, None),

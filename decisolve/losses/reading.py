@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from decisolve.arrays import Array, Params, States, leaves, map_states
 from decisolve.errors import DecisionError
 from decisolve.losses.black_box import BlackBox, Function, not_a_number
 from decisolve.losses.graph import ACTION, STATE, Untraceable
-from decisolve.losses.loss import Loss, OptionLoss, TracedLoss, named_states, param_key, state_key
+from decisolve.losses.loss import Loss, NumberOptionLoss, OptionLoss, TracedLoss, named_states, param_key, state_key
 from decisolve.losses.stand_ins import with_own_arrays
 from decisolve.losses.tracing import Slot, trace
 from decisolve.spaces import Finite, Integers, Intervals, Space
@@ -38,12 +39,18 @@ def read_loss(
     """The loss as solvers use it, given example states and params. With `traced=False` it is only ever called."""
     params = params or {}
     _check_signature(function, params)
+    if traced and (plain := _without_jit(function)):
+        with suppress(Exception):
+            if (loss := read_loss(plain, space, states, params)).traced:
+                return loss
     function = with_own_arrays(function)
     states, params = few_draws(states), {name: value[:1] for name, value in params.items()}
     # A rare random event needs many repeats to show, which only a loss that names a source of them is worth.
     names = getattr(getattr(function, "__code__", None), "co_names", ())
     read = partial(_read, states=states, params=params, traced=traced, repeats=50 if _RANDOM_NAMES & {*names} else 0)
     if isinstance(space, Finite):
+        if traced and (shared := _trace_numbers(function, space.options, states, params)):
+            return shared
         fixed = [BlackBox(partial(_at_option, function, option), False) for option in space.options]
         return OptionLoss([read(box, np.zeros((1, 1))) for box in fixed])
     return read(BlackBox(function, isinstance(space, Integers)), probe_actions(space, states))
@@ -51,12 +58,35 @@ def read_loss(
 
 def agrees(loss: Loss, function: Function, space: Space, action: Array, states: States, params: Params) -> bool:
     """Whether `loss` still gives what the function does at `action`, on a few draws of the first problem."""
+    if loss.traced and (plain := _without_jit(function)):
+        with suppress(Exception):
+            if agrees(loss, plain, space, action, states, params):
+                return True
     states, params = few_draws(states), {name: value[:1] for name, value in params.items()}
     function = with_own_arrays(function)
     if isinstance(space, Finite):
         function = partial(_at_option, function, space.options[int(action)])
     box, actions = BlackBox(function, isinstance(space, Integers)), action[None, None]
     return _reproduces(box, loss.values(actions, states, params), actions, states, params)
+
+
+def _trace_numbers(function: Function, options: tuple[Any, ...], states: States, params: Params) -> Loss | None:
+    """One trace for a long list of numbers, if the loss treats them as numbers."""
+    if len(options) <= 2 * PROBES or not all(isinstance(option, int | float | np.number) for option in options):
+        return None
+    numbers = np.array(options, dtype=np.float64)
+    box = BlackBox(function, all(isinstance(option, int | np.integer) for option in options))
+    actions = numbers[None, np.linspace(0, len(numbers) - 1, PROBES).astype(int)]
+    with suppress(Exception):
+        loss = _trace(function, (), states, params)
+        if _reproduces(box, loss.values(actions, states, params), actions, states, params):
+            return NumberOptionLoss(loss, numbers)
+    return None
+
+
+def _without_jit(function: Function) -> Function | None:
+    """The function inside `jax.jit`, which needs no compiling, rounds as its trace does and may ignore text."""
+    return getattr(function, "__wrapped__", None) if isinstance(function, jax.stages.Wrapped) else None
 
 
 def _read(box: BlackBox, actions: Array, states: States, params: Params, traced: bool, repeats: int) -> Loss:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 
 from decisolve.losses.graph import CACHE_SIZE
 from decisolve.losses.symbols import as_symbols, find_recorder
@@ -46,6 +47,9 @@ def _copy(value: Any, swap: Swap, done: dict[int, Any], home: Any = None) -> Any
     if isinstance(value, partial):
         inner = partial(_copy, swap=swap, done=done, home=home)
         return partial(inner(value.func), *map(inner, value.args), **{k: inner(v) for k, v in value.keywords.items()})
+    if home is None and type(method := _method(value)) is types.MethodType:
+        inner = _copy(method.__func__, swap, done)
+        return swap(value) if inner is method.__func__ else types.MethodType(inner, method.__self__)
     if type(value) is not types.FunctionType or (home is not None and value.__globals__ is not home):
         return swap(value)
     if id(value) in done:
@@ -73,6 +77,12 @@ def _copy(value: Any, swap: Swap, done: dict[int, Any], home: Any = None) -> Any
         )
         copy.__kwdefaults__ = value.__kwdefaults__
     return done[id(value)]
+
+
+def _method(value: Any) -> Any:
+    """What calling an object runs, unless it is one of jax's own or a class."""
+    is_users = not isinstance(value, type) and not str(type(value).__module__).startswith(_LIBRARIES)
+    return value if type(value) is types.MethodType else getattr(value, "__call__", None) if is_users else None  # noqa: B004
 
 
 def _contents(cell: types.CellType) -> Any:
@@ -116,6 +126,24 @@ class _NumPy:
     asarray = array
 
 
+class _SciPy:
+    """`scipy` or `scipy.special`, with the functions that are not ufuncs written in terms of those that are."""
+
+    def __init__(self, module: types.ModuleType) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return _symbol_swap(getattr(self._module, name))
+
+
+def _logsumexp(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    return np.logaddexp.reduce(_NumPy.array(a), axis=axis, keepdims=keepdims)
+
+
+def _log_softmax(x: Any, axis: Any = None) -> Any:
+    return _NumPy.array(x) - _logsumexp(x, axis, keepdims=True)
+
+
 def _builtin_swap(value: Any) -> Any:
     return _MAX if value is builtins.max else _MIN if value is builtins.min else value
 
@@ -123,10 +151,20 @@ def _builtin_swap(value: Any) -> Any:
 def _symbol_swap(value: Any) -> Any:
     if value is np or value is jnp:
         return _NUMPY
+    if value is scipy or value is scipy.special:
+        return _SciPy(value)
+    if type(value) is types.FunctionType and value in _SPECIAL:
+        return _SPECIAL[value]
     return np.asarray(value) if isinstance(value, jax.Array) else _builtin_swap(value)
 
 
 _NUMPY = _NumPy()
 _MAX, _MIN = partial(_extreme, max, np.maximum, jnp.maximum), partial(_extreme, min, np.minimum, jnp.minimum)
+_SPECIAL = {
+    scipy.special.logsumexp: _logsumexp,
+    scipy.special.log_softmax: _log_softmax,
+    scipy.special.softmax: lambda x, axis=None: np.exp(_log_softmax(x, axis)),
+    scipy.special.softplus: partial(np.logaddexp, 0.0),
+}
 _BUILTINS = {"max": max, "min": min}
 _LIBRARIES = ("jax", "numpy", "scipy")

@@ -14,6 +14,9 @@ from decisolve.losses.graph import Builder, Step, Untraceable
 UFUNCS: dict[Any, Callable[..., Any]] = {}
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
+# The longest array that a traced index may pick from.
+MAX_CHOICES = 64
+
 _ARRAY_METHODS = {"sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "cumsum", "cumprod", "dot", "clip"}
 _ARRAY_METHODS |= {"round", "ravel", "squeeze", "take", "repeat", "diagonal", "trace", "copy"}
 
@@ -108,7 +111,23 @@ class Symbol:
         return iter([self[i] for i in range(len(self))])
 
     def __getitem__(self, key: Any) -> Symbol:
+        if isinstance(key, Symbol) and not key.shape and not key.boolean and len(self) <= MAX_CHOICES:
+            # A traced index picks by comparison. Out of range it gives NaN, where the function itself would fail.
+            found = np.nan * np.ones(self.shape[1:])
+            for index, entry in enumerate(self):
+                found = np.where((key == index) | (key == index - len(self)), entry, found)  # type: ignore[call-overload]
+            return found  # type: ignore[return-value]
         return rearrange(lambda positions: positions[key], self)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        def assign(positions: Any, new: Any) -> Any:
+            positions[key] = new
+            return positions
+
+        if isinstance(key, Symbol) and key.boolean and key.shape == self.shape and not np.shape(value):
+            self.index = FUNCTIONS[np.where](key, value, self).index
+        else:
+            self.index = rearrange(assign, self, value).index
 
     def reshape(self, *shape: Any) -> Symbol:
         return rearrange(lambda positions: positions.reshape(*shape), self)

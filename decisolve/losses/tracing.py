@@ -28,15 +28,17 @@ class Slot(NamedTuple):
 def trace(function: Any, call: Callable[[Any, dict[str, Any]], Any], slots: list[Slot]) -> tuple[Graph, dict[str, Any]]:
     """The graph and constants of `call(function, inputs by key)`. Raises whatever stopped it."""
     recorder = Recorder()
-    inputs = {slot.key: Symbol(recorder, recorder.input(slot.key, slot.shape), slot.boolean) for slot in slots}
+    # Each run gets new symbols, since a function may assign to the entries of its arguments.
+    inputs = lambda: {slot.key: Symbol(recorder, recorder.input(slot.key, slot.shape), slot.boolean) for slot in slots}
     try:
         with np.errstate(all="ignore"):
-            output = _join(recorder, _every_path(recorder, partial(call, for_symbols(function), inputs)))
+            stand_in = for_symbols(function)
+            output = _join(recorder, _every_path(recorder, lambda: call(stand_in, inputs())))
     except DecisionError:
         raise
     except Exception as error:
         try:
-            output = as_symbol(recorder, replay(partial(call, for_jax(function)), inputs)).index
+            output = as_symbol(recorder, replay(partial(call, for_jax(function)), inputs())).index
         except (TypeError, ValueError, IndexError) as second:
             raise (error if isinstance(error, Untraceable) else second) from None
     return recorder.finish_with_constants(output)

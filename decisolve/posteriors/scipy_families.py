@@ -8,7 +8,9 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
+from decisolve.posteriors.batch import Batch, align
 from decisolve.posteriors.distribution import Distribution, as_parameter, flat_parameter
+from decisolve.posteriors.labels import axes_of
 
 _CLASSIC = {"log_density": "logpdf", "cdf": "cdf", "sf": "sf", "quantile": "ppf", "upper_quantile": "isf"}
 _NEW_STYLE = {"log_density": "logpdf", "cdf": "cdf", "sf": "ccdf", "quantile": "icdf", "upper_quantile": "iccdf"}
@@ -18,6 +20,7 @@ class Classic(Distribution):
     """A family such as `scipy.stats.gamma` with its parameters, by name, `loc` and `scale` included."""
 
     def __init__(self, family: Any, parameters: dict[str, Any]) -> None:
+        labels, parameters = (None, parameters) if family.name == "poisson_binom" else _by_label(parameters)
         parameters = {name: as_parameter(value) for name, value in parameters.items()}
         # The one parameter of a Poisson binomial is a vector, so its batch cannot be taken apart like the others.
         self._vectors = {name: parameters[name] for name in ("p",) if family.name == "poisson_binom"}
@@ -32,6 +35,7 @@ class Classic(Distribution):
             half = np.where(np.isnan(upper), np.nan, np.pi * np.asarray(parameters.get("scale", 1.0)))
             lower, upper = parameters.get("loc", 0.0) - half, parameters.get("loc", 0.0) + half
         super().__init__(self._shape, lower, upper, discrete=hasattr(family, "logpmf"))
+        self.batch = labels or self.batch
         placed = all(np.isfinite(self._parameters.get(name, 0.0)).all() for name in ("loc", "scale"))
         _check_support(self, family.name, placed)
 
@@ -57,6 +61,14 @@ class Classic(Distribution):
         if self._vectors:
             return self._through_whole_batch(lambda x: function(x, **self._given), points, self._shape)
         return function(points, **{name: self._column(value) for name, value in self._parameters.items()})
+
+
+def _by_label(parameters: dict[str, Any]) -> tuple[Batch | None, dict[str, Any]]:
+    """If parameters come from pandas or xarray: the batch that their labels make, and each laid out along it."""
+    if not any(map(axes_of, parameters.values())):
+        return None, parameters
+    batch, _, flat = align(Batch(), parameters)
+    return batch, {name: value.reshape(batch.shape) for name, value in flat.items()}
 
 
 class NewStyle(Distribution):

@@ -79,7 +79,16 @@ class Grid(NamedTuple):
     def cut(self, boxes: Boxes, ways: int) -> Boxes:
         """Cut each box into up to `ways` along its `side`."""
         lo, hi = (end[np.arange(len(end)), boxes.side, None] for end in (boxes.lo, boxes.hi))
-        points = self._between(boxes.problem, lo, hi, np.arange(1, ways) / ways)
+        shares, cuts = np.arange(1, ways) / ways, boxes.cuts[np.arange(len(lo)), boxes.side, None]
+        points = self._between(boxes.problem, lo, hi, shares)
+        # What stays open beside 0 is a pole, or an action in far smaller units than the state: cut by ratio there.
+        near, far = np.minimum(np.abs(lo), np.abs(hi)), np.maximum(np.abs(lo), np.abs(hi))
+        by_ratio = (
+            (cuts >= 4) & (np.sign(lo) == np.sign(hi)) & (far > 64 * near) & (far < self.scale[boxes.problem, None])
+        )
+        if by_ratio.any():
+            ratio = np.maximum(near / far, 0.5 ** (cuts**2))
+            points = np.where(by_ratio, np.sort(np.clip(np.sign(hi) * far * ratio**shares, lo, hi)), points)
         return self._cut_at(boxes, np.minimum(points, np.nextafter(hi, -np.inf)))
 
     def _between(self, problem: Array, lo: Array, hi: Array, shares: Array) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 from decisolve.arrays import Array, leaves
 from decisolve.constraints.feasible import FeasibleSet, feasible_sets
 from decisolve.losses.symmetries import period
+from decisolve.losses.widths import with_proper_widths
 from decisolve.solvers.bounding import Estimates, estimate, lower_bounds
 from decisolve.solvers.boxes import Boxes, Grid
 from decisolve.solvers.escape import refuse_endless_descent, refuse_pole
@@ -35,6 +36,9 @@ MAX_ROUNDS = 400
 def branch_and_bound(objective: Objective, region: Region, tol: float) -> Solution:
     """Solve every problem, leaving a gap of at most `tol` times the spread unless the budget runs out."""
     size = len(region.lower)
+    if isinstance(region.space, Intervals):
+        positive = bool((region.lower >= 0).all())
+        objective = replace(objective, loss=with_proper_widths(objective.traced, objective.params, positive))
     if region.constrained or isinstance(region.space, Intervals):
         groups = [(slice(row, row + 1), feasible) for row, feasible in enumerate(feasible_sets(region))]
     else:
@@ -67,6 +71,7 @@ class _Search:
         centre, scale = (np.broadcast_to(part, self.size) for part in objective.location)
         whole = isinstance(region.space, Integers)
         self.grid = Grid(centre, np.maximum(scale, 1.0) if whole else scale, whole)
+        self.horizon = 1e100 * (self.grid.scale + np.abs(centre))
         numbers = objective.count * objective.traced.graph.width
         self.runner = runner_for(objective, self.size, most_in_numpy=1200)
         self.lower, self.upper = (np.reshape(end, (self.size, -1)) for end in self._bounds())
@@ -114,6 +119,9 @@ class _Search:
         middles = self.grid.middles(boxes)
         found = estimate(self.runner, boxes, middles)
         bound = lower_bounds(boxes, middles, found, None if self.feasible is None else self.feasible.linear)
+        # Absurdly far out, a loss that is NaN has overflowed: its domain ends there.
+        nearest = np.abs(np.clip(0, boxes.lo, boxes.hi)).max(axis=1)
+        bound[np.isnan(found.risk) & (nearest > self.horizon[boxes.problem])] = np.inf
         self._try(boxes.problem, middles, found.risk, bound)
         boxes = boxes._replace(bound=bound, side=self._choose_sides(boxes, found))
         return boxes if self.feasible is not None else self._shrink_tails(boxes, found)
@@ -171,7 +179,7 @@ class _Search:
         return self.grid.cut(boxes, ways)
 
     def _refuse_runaway(self) -> None:
-        far = np.abs(self.action).max(axis=1) > 1e100 * (self.grid.scale + np.abs(self.grid.centre))
+        far = np.abs(self.action).max(axis=1) > self.horizon
         for row in np.flatnonzero(far | (self.risk < -1e250))[:1]:
             raise no_minimum(self.action[row].reshape(self.shape))
 

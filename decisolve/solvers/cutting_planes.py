@@ -11,7 +11,8 @@ import numpy as np
 from decisolve.arrays import Array, leaves
 from decisolve.constraints import FeasibleSet, feasible_sets
 from decisolve.solvers.bundle import EPSILON, Bundle
-from decisolve.solvers.entrywise import BY_ENTRY, bisect_entries, solve_entrywise, splits_by_entry
+from decisolve.solvers.descent import solve_convex_scalar
+from decisolve.solvers.entrywise import bisect_entries, solve_entrywise, splits_by_entry
 from decisolve.solvers.failures import no_finite_risk
 from decisolve.solvers.newton import solve_by_newton, suits_newton
 from decisolve.solvers.objective import Objective
@@ -30,7 +31,7 @@ def solve_convex_vector(objective: Objective, region: Region, tol: float) -> Sol
     """
     with np.errstate(all="ignore"):
         if splits_by_entry(objective, region):
-            quick, sets = solve_entrywise(objective, region, tol), feasible_sets(region)
+            quick, sets = solve_entrywise(solve_convex_scalar, objective, region, tol), feasible_sets(region)
             if isinstance(region.space, Intervals):
                 quick = replace(quick, risk=np.where(quick.action[:, 0] <= quick.action[:, 1], quick.risk, np.inf))
         else:
@@ -64,7 +65,8 @@ def _solve(objective: Objective, region: Region, feasible: FeasibleSet, tol: flo
     if start is None:
         point, bound, method = feasible.point, -np.inf, "convex loss: no action has a finite slope"
     elif is_box and tangents.separable and tangents.has_kinks and (found := bisect_entries(tangents, feasible, start)):
-        point, method = _snap(tangents, feasible, objective, found[0], 1e-300), BY_ENTRY
+        point = _snap(tangents, feasible, objective, found[0], 1e-300)
+        method = "convex loss: bracketed the zero of its slope, entry by entry"
         bound = objective.risk(point.reshape(1, *feasible.shape))[0] - found[1]
     else:
         bundle = Bundle(tangents, feasible, start)
@@ -99,9 +101,10 @@ def _minimize(bundle: Bundle, tol: float, spread_at: Callable[[Array], float]) -
 def _start(tangents: Tangents, feasible: FeasibleSet, objective: Objective) -> Array | None:
     """A feasible action at which the risk and its slope are finite."""
     for guesses in _guesses(feasible, objective):
-        risks = [tangents.at(guess)[0] for guess in guesses]
-        if min(risks) < np.inf:
-            return guesses[np.argmin(risks)]
+        # A slope of exactly 0 may have underflowed, on the way to a minimum that does not exist. It comes last.
+        ranks = [(risk == np.inf, not np.any(slope), risk) for risk, slope in map(tangents.at, guesses)]
+        if min(ranks)[2] < np.inf:
+            return guesses[ranks.index(min(ranks))]
     return None
 
 

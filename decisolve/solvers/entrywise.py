@@ -1,5 +1,6 @@
 """A loss that is a sum over the action's entries, under bounds alone, is one scalar problem for each entry."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,6 @@ from decisolve.arrays import Array
 from decisolve.constraints import FeasibleSet
 from decisolve.losses.loss import TracedLoss
 from decisolve.losses.separability import FACTORS, by_entry, one_entry
-from decisolve.solvers.descent import solve_convex_scalar
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.recession import FARTHEST
 from decisolve.solvers.solution import Solution
@@ -18,8 +18,6 @@ from decisolve.spaces import Integers, Reals, Region
 # Each entry's search still runs the whole loss, so the work grows as the square of their number.
 MAX_ENTRIES = 12
 
-BY_ENTRY = "convex loss: bracketed the zero of each entry's slope"
-
 
 def splits_by_entry(objective: Objective, region: Region) -> bool:
     """Whether `solve_entrywise` applies."""
@@ -27,20 +25,22 @@ def splits_by_entry(objective: Objective, region: Region) -> bool:
     return is_small and not region.constrained and by_entry(objective.traced.graph) is not None
 
 
-def solve_entrywise(objective: Objective, region: Region, tol: float) -> Solution:
-    """Minimise a whole block of convex risks, one entry at a time. The order of an interval's ends is ignored."""
+def solve_entrywise(
+    method: Callable[[Objective, Region, float], Solution], objective: Objective, region: Region, tol: float
+) -> Solution:
+    """Minimise a whole block of risks by a scalar `method` for each entry. An interval's ends may come out of order."""
     loss, size = objective.traced, len(region.lower)
     space = Integers() if isinstance(region.space, Integers) else Reals()
     lower, upper = region.lower.reshape(size, -1), region.upper.reshape(size, -1)
     points, gap = np.empty_like(lower), np.zeros(size)
     for entry, chosen in enumerate(np.eye(lower.shape[1])):
         part = TracedLoss(one_entry(loss.graph), loss.constants | {FACTORS: chosen}, ())
-        found = solve_convex_scalar(replace(objective, loss=part), Region(space, lower[:, entry], upper[:, entry]), tol)
+        found = method(replace(objective, loss=part), Region(space, lower[:, entry], upper[:, entry]), tol)
         points[:, entry] = found.action
         gap += found.risk - found.lower_bound
     actions = points.reshape(region.lower.shape)
     risk, spread = objective.assess(actions, region)
-    return Solution(actions, risk, risk - gap, spread, BY_ENTRY)
+    return Solution(actions, risk, risk - gap, spread, f"{found.method}, entry by entry")
 
 
 def bisect_entries(tangents: Tangents, feasible: FeasibleSet, start: Array) -> tuple[Array, float] | None:

@@ -74,6 +74,10 @@ class _Line:
         self._try(
             np.concatenate([some, body, self.centre - spans, self.centre + spans, sizes, -sizes, inside, [0, *ends]])
         )
+        # A risk that is level among the draws may have its dip wherever the action has its own units.
+        among = self.risks[(self.actions >= self.draws[0]) & (self.actions <= self.draws[-1])]
+        if not len(among) or among.min() == among.max():
+            self._try(np.outer([-1, 1], np.logspace(-10, 14, 241)).ravel())
 
     def _widen(self) -> None:
         """Step ever further out, on each side where the outermost action is the best or nothing is finite."""

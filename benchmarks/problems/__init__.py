@@ -1,0 +1,1 @@
+"""Seeded decision problems whose answers are found without decisolve."""

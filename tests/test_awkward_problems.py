@@ -1,0 +1,134 @@
+"""Legitimate problems that are awkward for one route or another: odd spellings, odd units and endless spaces."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special, stats
+
+import decisolve as ds
+
+RNG = np.random.default_rng(0)
+DRAWS, VECTORS = RNG.lognormal(1.5, 0.3, 41), RNG.normal([1, 2, 3], 1, (41, 3))
+
+
+def risk(loss, action, draws=DRAWS):
+    return np.mean([loss(action, x) for x in draws])
+
+
+@pytest.mark.parametrize(
+    ("loss", "lower"),
+    [
+        (lambda a, x: (x < a[0] or x > a[1]) + 0.1 * (a[1] - a[0]) ** 1.5, None),
+        (lambda a, x: (2 * x < 2 * a[0] or 2 * x > 2 * a[1]) - 0.3 * (a[0] / 2 - a[1] / 2), None),
+        (lambda a, x: (x < a[0] or x > a[1]) + 0.6 * (np.log(a[1]) - np.log(a[0])), 0),
+        (lambda a, x: (x < a[0] or x > a[1]) + 0.6 * np.log(a[1] / a[0]), 0),
+    ],
+)
+def test_an_interval_loss_is_proven_however_its_width_is_written(loss, lower):
+    least = min(risk(loss, pair) for pair in itertools.combinations_with_replacement(np.sort(DRAWS), 2))
+    decision = ds.bayes_action(loss, DRAWS, ds.Intervals(lower=lower))
+    assert decision.certified
+    assert decision.risk == pytest.approx(least, rel=1e-12)
+
+
+def test_an_action_in_far_smaller_units_than_the_state():
+    loss = lambda a, x: abs(a * 1e8 - x / 1e11) / (a * 1e8 + x / 1e11)
+    least = min(risk(loss, x / 1e8, DRAWS * 1e11) for x in DRAWS)
+    decision = ds.bayes_action(loss, DRAWS * 1e11, ds.Reals(lower=0))
+    assert decision.certified
+    assert decision.risk == pytest.approx(least, rel=1e-9)
+
+
+def test_a_black_box_that_is_level_among_the_draws_is_searched_in_other_units():
+    loss = lambda a, x: float(abs(float(a) * 1e6 - x) > 0.5)
+    least = min(risk(loss, (x + 0.4999) / 1e6) for x in DRAWS)
+    assert ds.bayes_action(loss, DRAWS).risk == pytest.approx(least)
+
+
+def test_a_jitted_loss_may_ignore_a_column_of_text():
+    decision = ds.bayes_action(jax.jit(lambda a, x: (a - x["mu"]) ** 2), pd.DataFrame({"mu": DRAWS, "site": "north"}))
+    assert decision.certified
+    assert decision.action == pytest.approx(DRAWS.mean())
+
+
+def assigns(a, x):
+    a[0] = 2 * a[0]
+    errors = np.zeros_like(a)
+    for i in range(3):
+        errors[i] = a[i] - x[i] if a[i] > x[i] else 3 * (x[i] - a[i])
+    return errors.sum()
+
+
+class Pinball:
+    def __call__(self, a, x):
+        return jnp.sum(jnp.array([max(e, -3 * e) for e in a - x]))
+
+
+@pytest.mark.parametrize(
+    ("loss", "factors"),
+    [
+        (assigns, [0.5, 1, 1]),
+        (Pinball(), 1),
+        (lambda a, x: np.piecewise(a - x, [a > x], [lambda e: e, lambda e: -3 * e]).sum(), 1),
+        (lambda a, x: sum(np.sort((a[i] - x[i]) * np.array([1, -3]))[-1] for i in range(3)), 1),
+    ],
+)
+def test_spellings_of_the_upper_quartile(loss, factors):
+    decision = ds.bayes_action(loss, VECTORS, ds.Reals(3))
+    assert decision.certified
+    np.testing.assert_allclose(decision.action, np.sort(VECTORS, axis=0)[30] * factors, rtol=1e-9)
+
+
+def test_a_whole_draw_may_index_the_action():
+    labels = np.array([0] * 5 + [1] * 2 + [2] * 3)
+    decision = ds.bayes_action(lambda a, x: -np.log(a[x]), labels, ds.Simplex(3))
+    assert decision.certified
+    np.testing.assert_allclose(decision.action, [0.5, 0.2, 0.3], rtol=1e-7)
+
+
+def test_special_functions_are_traced():
+    smooth = ds.bayes_action(lambda a, x: special.logsumexp([a - x, x - a]), [1.0, 2.0, 4.0, 5.0])
+    probit = ds.bayes_action(lambda a, x: (special.ndtri(a) - x) ** 2, [0.0, 1.0], ds.Reals(lower=0, upper=1))
+    assert smooth.certified and probit.certified
+    assert (smooth.action, probit.action) == pytest.approx((3, special.ndtr(0.5)))
+
+
+def test_a_sum_of_jumps_is_solved_entry_by_entry():
+    draws = np.hstack([VECTORS, VECTORS[::-1] * 2])
+    least = sum(min(np.mean(abs(x + 0.4999999 - column) > 0.5) for x in column) for column in draws.T)
+    decision = ds.bayes_action(lambda a, x: np.sum(abs(a - x) > 0.5), draws, ds.Reals(6))
+    assert decision.certified
+    assert decision.risk == pytest.approx(least)
+
+
+def test_power_utility_is_convex_on_a_simplex_though_not_on_its_box():
+    returns = 0.9 * np.eye(5) - 0.4
+    decision = ds.bayes_action(lambda a, x: (1 + a @ x) ** -3, returns, ds.Simplex(5))
+    assert decision.certified
+    np.testing.assert_allclose(decision.action, 0.2, rtol=1e-7)
+
+
+def test_a_vector_risk_that_underflows_at_the_draws_has_no_minimum():
+    with pytest.raises(ds.Unbounded):
+        ds.bayes_action(lambda a, x: np.sum(np.exp(-a * x)), VECTORS + 100, ds.Reals(3))
+
+
+def test_an_added_constant_does_not_blunt_integration():
+    decision = ds.bayes_action(lambda a, x: np.sqrt(abs(a - x)) + 1e6, stats.norm(3, 1))
+    assert decision.action == pytest.approx(3, abs=1e-6)
+    assert decision.risk - 1e6 == pytest.approx(2**0.25 * special.gamma(0.75) / np.pi**0.5, rel=1e-8)
+
+
+def test_params_align_with_the_labels_of_a_distribution():
+    posterior, costs = stats.norm(pd.Series({"a": 1.0, "b": 2.0}), 1), pd.Series({"b": 10.0, "a": 1.0})
+    decision = ds.bayes_action(lambda a, x, cost: cost * (a - x) ** 2, posterior, params={"cost": costs})
+    assert decision.risk.to_series().to_dict() == pytest.approx({"a": 1, "b": 10})
+
+
+def test_labels_need_a_list_of_actions():
+    with pytest.raises(ds.DecisionError, match="List the labels"):
+        ds.bayes_action(ds.losses.zero_one, ["a", "b", "b"])
