@@ -87,6 +87,8 @@ def test_vectorised_functions_match_numpy(name):
     args = [x] if name not in ("pow", "logaddexp") else [x[np.isfinite(x), None], np.array([-3, -0.5, 0, 1.5, 2])]
     with jax.enable_x64(True), np.errstate(all="ignore"):
         found, expected = FAST_OPS[name](*map(jnp.asarray, args)), NUMPY_OPS[name](*args)
-    # A power multiplies the log's rounding by up to 700, and logaddexp is a sum that cancels where it crosses 0.
-    rtol, atol = {"pow": (3e-13, 1e-307), "logaddexp": (2e-14, 3e-16)}.get(name, (2e-14, 1e-307))
+    # A power multiplies the log's rounding by up to 700, and the other two cancel where they come near 0.
+    rtol, atol = {"pow": (3e-13, 1e-307), "logaddexp": (2e-14, 3e-16), "logcosh": (2e-14, 3e-16)}.get(
+        name, (2e-14, 1e-307)
+    )
     np.testing.assert_allclose(found, expected, rtol=rtol, atol=atol)

@@ -6,6 +6,7 @@ They are good to a few roundings, so they serve wherever the result does not dec
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -38,6 +39,10 @@ def cosh(x: Any) -> Any:
     return 0.5 * grown + 0.5 / grown
 
 
+def logcosh(x: Any) -> Any:
+    return log(cosh(x))
+
+
 def sinh(x: Any) -> Any:
     grown, small = jnp.exp(jnp.abs(x)), x * _series([1 / math.factorial(n) for n in range(1, 13, 2)], x * x)
     large = 0.5 * grown - 0.5 / grown
@@ -45,6 +50,15 @@ def sinh(x: Any) -> Any:
 
 
 def power(x: Any, y: Any) -> Any:
+    if jnp.size(y) > 1:
+        return _any_power(x, y)
+    # The power 1.5 and its slope need only a root. The choice is made at run time, so no exponent compiles again.
+    x, y = x * jnp.ones_like(y), jnp.reshape(y, ())
+    forms = [lambda: _any_power(x, y), lambda: jnp.sqrt(x), lambda: x * jnp.sqrt(x)]
+    return jax.lax.switch(1 * (y == 0.5) + 2 * (y == 1.5), forms)
+
+
+def _any_power(x: Any, y: Any) -> Any:
     size = jnp.where((y == 0) | (x == 1), 1.0, jnp.exp(y * log(jnp.abs(x))))
     sign = jnp.where(jnp.floor(y) != y, np.nan, jnp.where(jnp.floor(y / 2) * 2 == y, 1.0, -1.0))
     return jnp.where((x < 0) | (jnp.signbit(x) & (sign < 0)), sign * size, size)
@@ -61,6 +75,6 @@ def _series(coefficients: list[float], x: Any) -> Any:
     return total
 
 
-FAST_OPS: Ops = {function.__name__: function for function in (log, log1p, expm1, cosh, sinh, logaddexp)} | {
+FAST_OPS: Ops = {function.__name__: function for function in (log, log1p, expm1, cosh, logcosh, sinh, logaddexp)} | {
     "pow": power
 }

@@ -284,9 +284,15 @@ def _rewrite_div(builder: Builder, top: int, bottom: int) -> int | None:
     return None
 
 
+def _rewrite_log(builder: Builder, argument: int) -> int | None:
+    """The slope of `log(cosh(z))` is `tanh(z)`, which is cheaper and safer than a ratio that overflows."""
+    inner = builder.steps[argument]
+    return builder.apply("logcosh", *inner.args) if inner.op == "cosh" else None
+
+
 def _other_argument(builder: Builder, index: int, op: str, argument: int) -> int | None:
     step = builder.steps[index]
     return step.args[step.args[0] == argument] if step.op == op and argument in step.args else None
 
 
-_REWRITES: dict[str, Any] = {"where": _rewrite_where, "mul": _rewrite_mul, "div": _rewrite_div}
+_REWRITES: dict[str, Any] = {"where": _rewrite_where, "mul": _rewrite_mul, "div": _rewrite_div, "log": _rewrite_log}

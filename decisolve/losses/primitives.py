@@ -77,6 +77,7 @@ def xlogx(x: Any) -> Any:
 
 
 _xlogx = _with_slope(xlogx, lambda x, dx: dx * (jnp.log(x + _TINY) + 1))
+_logcosh = _with_slope(lambda x: jnp.log(jnp.cosh(x)), lambda x, dx: dx * jnp.tanh(x))
 
 CURVES = {
     "abs": Curve(np.absolute, _abs, CONVEX, turn=0.0),
@@ -88,6 +89,7 @@ CURVES = {
     "xlogx": Curve(lambda x: scipy.special.xlogy(x, x), _xlogx, CONVEX, turn=1 / np.e, domain=(0.0, np.inf)),
     "cbrt": Curve(np.cbrt, jnp.cbrt, S_SHAPED),
     "cosh": Curve(np.cosh, jnp.cosh, CONVEX, turn=0.0),
+    "logcosh": Curve(lambda x: np.log(np.cosh(x)), _logcosh, CONVEX, turn=0.0),
     "sinh": Curve(np.sinh, jnp.sinh, Z_SHAPED),
     "tanh": Curve(np.tanh, jnp.tanh, S_SHAPED),
     "asinh": Curve(np.arcsinh, jnp.arcsinh, S_SHAPED),
