@@ -132,3 +132,25 @@ def test_params_align_with_the_labels_of_a_distribution():
 def test_labels_need_a_list_of_actions():
     with pytest.raises(ds.DecisionError, match="List the labels"):
         ds.bayes_action(ds.losses.zero_one, ["a", "b", "b"])
+
+
+def test_a_periodic_loss_is_not_followed_to_where_the_state_rounds_away():
+    decision = ds.bayes_action(lambda a, x: 1 - np.cos(a - x), stats.norm(1, 3))
+    assert (np.cos(decision.action - 1), decision.risk) == pytest.approx((1, 1 - np.exp(-4.5)))
+
+
+def test_a_window_narrower_than_the_nodes_finds_the_highest_mode():
+    posterior = stats.Mixture([stats.Normal(mu=0, sigma=1), stats.Normal(mu=30, sigma=0.05)], weights=[0.9, 0.1])
+    assert ds.bayes_action(lambda a, x: abs(a - x - 5) > 1e-4, posterior).action == pytest.approx(35)
+
+
+def test_a_smooth_bump_narrower_than_the_nodes_is_integrated():
+    loss, posterior = lambda a, x: -np.exp(-(((a - x) / 1e-5) ** 2)), stats.gamma(3)
+    assert ds.posterior_risk(loss, posterior, 2.3) == pytest.approx(-1e-5 * np.pi**0.5 * posterior.pdf(2.3), rel=1e-8)
+    assert ds.bayes_action(loss, posterior).action == pytest.approx(2, abs=1e-4)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_far_tail_of_a_beta_prior_is_quiet():
+    coin = ds.Problem(ds.losses.squared, lambda p: stats.binom(50, p))
+    assert ds.bayes_action(ds.losses.squared, coin.posterior(stats.beta(2, 5), 16)).action == pytest.approx(18 / 57)

@@ -15,6 +15,9 @@ import numpy as np
 from decisolve.arrays import Array
 from decisolve.decisions.polish import Landscape, polish
 from decisolve.errors import DecisionError
+from decisolve.losses.slopes import with_slopes
+from decisolve.losses.switches import offsets_to_switches, switches
+from decisolve.posteriors.panels import ORDER
 from decisolve.posteriors.roots import find_roots
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.route import solve
@@ -26,6 +29,7 @@ _MOST_ROUNDS = 8
 _MOST_BOXES = 32
 _RUNGS = 2.0 ** np.arange(8)
 _MOST_LADDERS = 8
+_MOST_DIPS = 4
 _SWITCH_POINTS = 129
 _SCAN_POINTS = {1: 17, 2: 7, 3: 5}
 
@@ -105,6 +109,9 @@ class RivalSearch:
         limit = np.where(sign < 0, boxes.lower[box, axis], boxes.upper[box, axis])
         first = np.maximum(self.steps[owner, axis] * (1 if self.landscape.whole else 32), 4 * np.spacing(np.abs(start)))
         distances = first[:, None] * np.ravel(_RUNGS * (2 * _RUNGS[-1]) ** np.arange(_MOST_LADDERS)[:, None])
+        # Much further out the state is lost in the rounding of the action, and a low risk is an accident.
+        frame = self.landscape.true_risk.mesh.frame
+        distances = np.minimum(distances, 1e5 * (np.abs(start) + first + frame.span[owner])[:, None])
         places = np.clip(
             start[:, None] + sign[:, None] * distances, boxes.lower[box, axis, None], boxes.upper[box, axis, None]
         )
@@ -131,6 +138,8 @@ class RivalSearch:
     def _scan(self, boxes: _Boxes, low: Array, high: Array) -> None:
         size = low.shape[1]
         shares = np.array(list(itertools.product(np.linspace(0, 1, _SCAN_POINTS[size]), repeat=size)))
+        if not self.landscape.space.shape:
+            self._follow_mass(boxes, low[:, 0], high[:, 0])
         # A side that is flat for ever has been covered by its ladder.
         low, high = (np.where(np.isfinite(end), end, boxes.action) for end in (low, high))
         points = self.landscape.allowed(boxes.owner, low[:, None] + (high - low)[:, None] * shares)
@@ -142,6 +151,28 @@ class RivalSearch:
 
         for axis in range(size * (not self.landscape.whole)):
             self._try_switches(boxes.owner, np.clip(self.actions[boxes.owner], low, high), axis, low, high)
+
+    def _follow_mass(self, boxes: _Boxes, low: Array, high: Array) -> None:
+        """Where a neighbourhood is wide, an even scan may step over a narrow mode. Put a switch on every few nodes."""
+        nodes = self.nodes.rows(boxes.owner)
+        crossings = switches(nodes.traced.graph, in_state=True)
+        if not crossings.outputs:
+            return
+        some = np.asarray(nodes.states)[:, :: ORDER // 2]
+        with np.errstate(all="ignore"):
+            offsets = offsets_to_switches(
+                nodes.traced.run(with_slopes(crossings, ()), boxes.action, some, nodes.params)
+            )
+            places = boxes.action + np.hstack([row for part in offsets for row in part.reshape(-1, *part.shape[-2:])])
+        inside = (places > low[:, None]) & (places < high[:, None])
+        for row in np.flatnonzero(inside.sum(axis=1) > _SCAN_POINTS[1]):
+            owner = boxes.owner[[row]]
+            points = self.landscape.allowed(owner, np.unique(places[row, inside[row]])[None, :, None])
+            risks = self.landscape(owner, points)[0]
+            padded = np.pad(risks, 1, constant_values=np.inf)
+            dips = np.flatnonzero((risks < padded[:-2]) & (risks <= padded[2:]))
+            dips = dips[np.argsort(risks[dips])[:_MOST_DIPS]]
+            self._consider(owner.repeat(len(dips)), points[0, dips, None], risks[dips, None], always=True)
 
     def _try_switches(self, owner: Array, center: Array, axis: int, low: Array, high: Array) -> None:
         """Try both sides of each switch in the action alone: integration does not smooth it, and a scan may miss it."""

@@ -8,13 +8,22 @@ import numpy as np
 from decisolve.losses.graph import CACHE_SIZE, Builder, Graph
 from decisolve.losses.primitives import COMPARISONS, JUMPS, KINKS, STAIRS
 
+_SMOOTH_STEPS = frozenset({"logistic", "tanh", "erf", "erfc"})
+
+# exp of minus this is below the rounding of 1.
+_FADED = 36.0
+
 
 @lru_cache(CACHE_SIZE)
 def switches(graph: Graph, *, in_state: bool = False) -> Graph:
-    """A graph whose outputs change sign at each kink and jump in the action, and if asked in the state too."""
+    """A graph whose outputs change sign at each kink and jump in the action.
+
+    With `in_state` they mark where an integral must be cut: also at those in the state alone, and around
+    each smooth bump or step, which may be far narrower than the distance between nodes.
+    """
     builder = Builder()
     moved = builder.copy(graph)
-    outputs = []
+    outputs = [builder.apply("sub", moved[i], builder.literal(at)) for i, at in sorted(_marks(graph)) if in_state]
     for index, step in enumerate(graph.steps):
         if step.op not in KINKS | JUMPS or not (graph.on_action[index] or (in_state and graph.on_state[index])):
             continue
@@ -26,6 +35,22 @@ def switches(graph: Graph, *, in_state: bool = False) -> Graph:
         else:
             outputs.append(builder.apply("sub", *args) if len(args) == 2 else args[0])
     return builder.finish(dict.fromkeys(outputs))
+
+
+def _marks(graph: Graph) -> set[tuple[int, float]]:
+    """The steps, and their values, that mark the middle of a smooth bump in the state, or where it has died away."""
+    marks: set[tuple[int, float]] = set()
+    bases: list[set[int]] = []  # For each step, what was squared on the way to it.
+    for step, on_state in zip(graph.steps, graph.on_state):
+        bases.append(set().union(*(bases[i] for i in step.args)))
+        if on_state and step.op == "power" and step.param % 2 == 0:
+            bases[-1].add(step.args[0])
+        elif on_state and step.op in _SMOOTH_STEPS:
+            marks |= {(step.args[0], -_FADED), (step.args[0], _FADED)}
+        elif step.op in ("exp", "div") and bases[step.args[-1]]:
+            marks |= {(base, 0.0) for base in bases[step.args[-1]]}
+            marks |= {(step.args[0], -_FADED)} if step.op == "exp" else set()
+    return marks
 
 
 def offsets_to_switches(values_then_slopes: list[Any]) -> list[Any]:

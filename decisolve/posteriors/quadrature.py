@@ -130,6 +130,9 @@ class _Integration:
                 allowed = _TOLERANCE * _scale(mesh, values, first)
                 # Measuring from a first estimate of the mean keeps an added constant out of the error.
                 origin = first / mesh.total(mesh.masses) * self.centered
+            else:
+                # A narrow bump that the first nodes missed sets the scale once it is found.
+                allowed = np.fmax(allowed, 1e-2 * _TOLERANCE * np.abs(self.value))
             sums = np.einsum("prn,pn->pr", mesh.rules, values - origin[mesh.owner, None])
             errors = np.abs(sums[:, 1]) + np.abs(sums[:, 2])
             rounding = np.clip(1e4 * mesh.grain**2, 1e-13, 1e-4)

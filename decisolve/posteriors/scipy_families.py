@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import scipy.special
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
@@ -58,9 +59,18 @@ class Classic(Distribution):
 
     def _evaluate(self, method: str, points: Array) -> Array:
         function = getattr(self._family, "logpmf" if self.discrete and method == "log_density" else _CLASSIC[method])
+        if self._family.name == "beta" and method == "quantile":
+            function = _beta_quantile
         if self._vectors:
             return self._through_whole_batch(lambda x: function(x, **self._given), points, self._shape)
         return function(points, **{name: self._column(value) for name, value in self._parameters.items()})
+
+
+def _beta_quantile(p: Array, a: Array, b: Array, loc: Any = 0.0, scale: Any = 1.0) -> Array:
+    """SciPy's own method issues a warning, and gives up, far into the lower tail."""
+    found = scipy.special.betaincinv(a, b, p)
+    leading_term = np.exp((np.log(p) + np.log(a) + scipy.special.betaln(a, b)) / a)
+    return loc + scale * np.where(leading_term * (1 + b) < 1e-16, leading_term, found)  # type: ignore[no-any-return]
 
 
 def _by_label(parameters: dict[str, Any]) -> tuple[Batch | None, dict[str, Any]]:

@@ -74,9 +74,9 @@ class _Line:
         self._try(
             np.concatenate([some, body, self.centre - spans, self.centre + spans, sizes, -sizes, inside, [0, *ends]])
         )
-        # A risk that is level among the draws may have its dip wherever the action has its own units.
+        # A risk that is level among the draws, or least near 0, may have its dip where the action has its own units.
         among = self.risks[(self.actions >= self.draws[0]) & (self.actions <= self.draws[-1])]
-        if not len(among) or among.min() == among.max():
+        if not len(among) or among.min() == among.max() or abs(self.actions[self._best()]) <= sizes[0]:
             self._try(np.outer([-1, 1], np.logspace(-10, 14, 241)).ravel())
 
     def _widen(self) -> None:
