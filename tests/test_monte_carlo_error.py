@@ -116,3 +116,9 @@ def test_one_effective_draw_gives_no_estimate(draws):
 def test_a_known_state_has_no_error():
     decision = ds.bayes_action(ds.losses.squared, np.full(100, 3.0))
     assert (decision.mcse, decision.risk_mcse) == pytest.approx((0, 0), abs=1e-12)
+
+
+def test_a_long_smooth_action_has_the_errors_of_its_means():
+    draws = np.random.default_rng(0).normal(size=(1000, 60)) * np.arange(1, 61)
+    errors = ds.bayes_action(ds.losses.squared, draws, ds.Reals(60)).mcse
+    np.testing.assert_allclose(errors, np.arange(1, 61) / 1000**0.5, rtol=0.3)

@@ -7,12 +7,12 @@ import numpy as np
 
 from decisolve.arrays import Array, leaves
 from decisolve.decisions.inversion import inversion_error
-from decisolve.decisions.sandwich import sandwich_error
+from decisolve.decisions.sandwich import sandwich_error, smooth_sandwich_error
 from decisolve.decisions.serial import mean_error
 from decisolve.decisions.subsampling import subsample_actions, subsampling_error
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.solution import Solution
-from decisolve.spaces import Finite, Integers, Intervals, Region
+from decisolve.spaces import Finite, Integers, Intervals, Reals, Region
 
 # The sandwich evaluates the loss a number of times that grows as the square of the action's size.
 SANDWICH_SIZE = 6
@@ -39,7 +39,7 @@ def action_error(objective: Objective, region: Region, solution: Solution, chain
 
     Each problem takes the first of these that applies.
 
-    1. The sandwich formula, for a few free real numbers at the bottom of a bowl.
+    1. The sandwich formula, for free real numbers at the bottom of a bowl.
     2. Inverting the slope, for one number under a convex loss or a black box.
     3. Subsampling. It also overrules the sandwich where another basin is nearly as good.
     """
@@ -55,6 +55,9 @@ def action_error(objective: Objective, region: Region, solution: Solution, chain
     smooth = loss.traced and not loss.has_kinks
     if small and not region.constrained and not isinstance(region.space, Integers) and (smooth or not _tied(objective)):
         errors = sandwich_error(objective, action, _room(region, action), chains)
+    elif smooth and isinstance(region.space, Reals) and not region.constrained:
+        for row in np.flatnonzero((_room(region, action) > 0).reshape(len(action), -1).all(axis=1)):
+            errors[row] = smooth_sandwich_error(objective.rows([row]), action[row], chains)
     if one_basin and action.ndim == 1 and not region.constrained and len(rows := np.flatnonzero(pending())):
         errors[rows] = inversion_error(objective.rows(rows), region.rows(rows), action[rows], chains)
     unsolved = pending()

@@ -8,6 +8,7 @@ that makes no difference to a continuous loss, and gives a loss with jumps its s
 import itertools
 
 import numpy as np
+import scipy.linalg
 
 from decisolve.arrays import Array
 from decisolve.decisions.serial import mean_error
@@ -34,6 +35,18 @@ def sandwich_error(objective: Objective, action: Array, room: Array, chains: int
         if len(rows):
             errors[rows] = _errors(objective.rows(rows), action[rows], wide[rows], chains)
     return errors.reshape(shape)
+
+
+def smooth_sandwich_error(objective: Objective, action: Array, chains: int) -> Array:
+    """The same for one problem with a smooth loss, from exact derivatives, which suit any number of entries."""
+    slopes = objective.loss.derivatives(action[None, None], objective.states, objective.params, 1)[1][0]
+    slopes = slopes.reshape(objective.count, -1).T
+    slopes = slopes if objective.weights is None else np.where(objective.weights > 0, slopes, 0.0)
+    try:
+        influence = scipy.linalg.cho_solve(scipy.linalg.cho_factor(objective.curvature(action)), slopes)
+    except ValueError:  # The risk is no bowl here.
+        return np.full(action.shape, np.nan)
+    return mean_error(influence, objective.weights, chains).reshape(action.shape)
 
 
 def _window(objective: Objective, action: Array, axis: Array, room: Array, chains: int) -> Array:
