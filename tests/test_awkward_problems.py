@@ -154,3 +154,10 @@ def test_a_smooth_bump_narrower_than_the_nodes_is_integrated():
 def test_the_far_tail_of_a_beta_prior_is_quiet():
     coin = ds.Problem(ds.losses.squared, lambda p: stats.binom(50, p))
     assert ds.bayes_action(ds.losses.squared, coin.posterior(stats.beta(2, 5), 16)).action == pytest.approx(18 / 57)
+
+
+def test_a_plateau_in_the_units_of_the_state_is_not_certified_for_an_action_in_others():
+    loss = lambda a, x: (x < 1e14 * a[0] or x > 1e14 * a[1]) + 1e13 * (a[1] - a[0])
+    pairs = itertools.combinations(np.sort(DRAWS) / 1e14, 2)
+    least = min(risk(loss, (c * (1 - 1e-13), d * (1 + 1e-13))) for c, d in pairs)
+    assert ds.bayes_action(loss, DRAWS, ds.Intervals()).risk == pytest.approx(least)

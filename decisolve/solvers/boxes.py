@@ -108,7 +108,9 @@ class Grid(NamedTuple):
         points = np.floor(points) if self.whole else np.where(np.abs(points) < TINY, 0.0, points)
         following = np.maximum(np.nextafter(points, np.inf), points + (1.0 if self.whole else TINY))
         starts, ends = np.hstack([lo, np.maximum(following, lo)]), np.hstack([np.minimum(points, hi), hi])
-        parent, part = np.nonzero((starts <= ends) & (starts < HUGE) & (ends > -HUGE))
+        # Cuts are placed in units of the scale, which overflow sooner than the action does if it is small.
+        huge = np.minimum(HUGE, 1e306 * self.scale[boxes.problem, None])
+        parent, part = np.nonzero((starts <= ends) & (starts < huge) & (ends > -huge))
         parts = boxes.pick(parent)
         along = np.arange(len(parent)), parts.side
         parts.lo[along], parts.hi[along] = starts[parent, part], ends[parent, part]

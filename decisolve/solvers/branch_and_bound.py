@@ -10,6 +10,8 @@ import numpy as np
 
 from decisolve.arrays import Array, leaves
 from decisolve.constraints.feasible import FeasibleSet, feasible_sets
+from decisolve.losses.graph import ACTION
+from decisolve.losses.ranges import Range, step_ranges
 from decisolve.losses.symmetries import period
 from decisolve.losses.widths import with_proper_widths
 from decisolve.solvers.bounding import Estimates, estimate, lower_bounds
@@ -31,6 +33,9 @@ GROUP = 256
 MAX_BOXES = {1: 30_000, 2: 600_000, 3: 1_500_000}
 MAX_EVALUATIONS = 3e9
 MAX_ROUNDS = 400
+
+# A search that has made this many evaluations in NumPy has taken about as long as compiling would.
+MOST_IN_NUMPY = 4e6
 
 
 def branch_and_bound(objective: Objective, region: Region, tol: float) -> Solution:
@@ -56,12 +61,17 @@ def _without_absorbed(found: Solution, objective: Objective, region: Region, tol
     far = (np.abs(found.action) > 1e14 * reach) & (np.abs(np.clip(0, region.lower, region.upper)) < 1e9 * reach)
     rows = np.flatnonzero(far.reshape(len(far), -1).any(axis=1))
     rows = rows[np.ptp(objective.rows(rows).losses(found.action[rows]), axis=1) == 0] if len(rows) else rows
-    if not len(rows) or not any(objective.traced.graph.on_state) or np.ptp(leaves(objective.states)[0]) == 0:
+    if not len(rows) or not _reads_varied_states(objective):
         return found
     lower, upper = (np.clip(end, -1e9 * reach, 1e9 * reach)[rows] for end in (region.lower, region.upper))
     nearer = branch_and_bound(objective.rows(rows), Region(region.space, lower, upper), tol)
     found.risk[rows], found.lower_bound[rows] = np.inf, -np.inf
     return found.improved(rows, replace(nearer, lower_bound=found.lower_bound[rows]))
+
+
+def _reads_varied_states(objective: Objective) -> bool:
+    draws = leaves(objective.states)[0]
+    return any(objective.traced.graph.on_state) and bool((draws != draws[:, :1]).any())
 
 
 class _Search:
@@ -74,6 +84,7 @@ class _Search:
         self.horizon = 1e100 * (self.grid.scale + np.abs(centre))
         numbers = objective.count * objective.traced.graph.width
         self.runner = runner_for(objective, self.size, most_in_numpy=1200)
+        self.worth_compiling = MOST_IN_NUMPY / numbers
         self.lower, self.upper = (np.reshape(end, (self.size, -1)) for end in self._bounds())
         self.budget = min(MAX_BOXES[self.lower.shape[1]], max(3000, MAX_EVALUATIONS / numbers))
         self.action = np.clip(centre[:, None], self.lower, self.upper)
@@ -94,6 +105,8 @@ class _Search:
         kept = fresh.pick(np.arange(0))
         spent, margin = np.zeros(self.size), np.zeros(self.size)
         for round_ in range(MAX_ROUNDS):
+            if spent.sum() <= self.worth_compiling < spent.sum() + len(fresh.problem):
+                self.runner = runner_for(self.objective, self.size, most_in_numpy=0)
             spent += np.bincount(fresh.problem, minlength=self.size)
             boxes = kept.plus(self._examine(fresh))
             self._refuse_runaway()
@@ -184,7 +197,16 @@ class _Search:
             raise no_minimum(self.action[row].reshape(self.shape))
 
     def _assess(self) -> tuple[Array, Array]:
-        return self.objective.assess(self.action.reshape(-1, *self.shape), self.region)
+        actions = self.action.reshape(-1, *self.shape)
+        risk, spread = self.objective.assess(actions, self.region)
+        # On a plateau the spread is how the risk varies nearby, and "nearby" may be vast in the action's units.
+        if self.shape and np.ptp(self.objective.losses(actions)) == 0 and _reads_varied_states(self.objective):
+            loss = self.objective.traced
+            box = Range(*(end.reshape(*self.shape, 1, 1) for end in (self.lower, self.upper)))
+            inputs = loss.inputs(self.objective.states, self.objective.params) | {ACTION: box}
+            least = step_ranges(loss.graph, inputs, 2)[loss.graph.outputs[0]].lo + np.zeros((1, self.objective.count))
+            spread = np.fmin(spread, np.maximum(risk - self.objective.mean(least), 0.0))
+        return risk, spread
 
     def _finish(self, boxes: Boxes) -> Solution:
         for row in np.flatnonzero(self.risk == np.inf)[:1]:
