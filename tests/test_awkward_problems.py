@@ -161,3 +161,8 @@ def test_a_plateau_in_the_units_of_the_state_is_not_certified_for_an_action_in_o
     pairs = itertools.combinations(np.sort(DRAWS) / 1e14, 2)
     least = min(risk(loss, (c * (1 - 1e-13), d * (1 + 1e-13))) for c, d in pairs)
     assert ds.bayes_action(loss, DRAWS, ds.Intervals()).risk == pytest.approx(least)
+
+
+def test_an_added_constant_does_not_blunt_the_risk_of_an_option():
+    decision = ds.bayes_action(lambda a, x: np.sqrt(abs(a - x)) - 1e5, stats.norm(3, 1), [3.0, 9.0])
+    assert decision.risk + 1e5 == pytest.approx(2**0.25 * special.gamma(0.75) / np.pi**0.5, rel=1e-7)

@@ -138,7 +138,8 @@ class _Integration:
             rounding = np.clip(1e4 * mesh.grain**2, 1e-13, 1e-4)
             rough = errors > np.maximum(allowed[mesh.owner], rounding * sizes)
             # A kink or a jump spoils one piece of a panel. If all are as rough as it was, that is rounding error.
-            roughness = errors / sizes
+            centered_sizes = np.einsum("pn,pn->p", mesh.weights, np.abs(values - origin[mesh.owner, None]))
+            roughness = errors / np.minimum(sizes, centered_sizes)
             improved = np.bincount(source, ~(roughness > inherited / 20) | (roughness > 1e-5))
             rough &= improved[source] > 0
             live = (self.infinite == 0) & ~self.diverges & (self.allowance > 0) & (turn < _MOST_ROUNDS)
