@@ -201,7 +201,7 @@ class RivalSearch:
             # With several axes the others may have to adapt before the switch pays.
             self._consider(owner[rows], points, self.landscape(owner[rows], points), always=center.shape[1] > 1)
 
-    def _consider(self, owner: Array, points: Array, risks: Array, always: Array | bool) -> None:
+    def _consider(self, owner: Array, points: Array, risks: Array, always: Array | np.bool_ | bool) -> None:
         """Polish the best of each row of points if it beats the action in hand, or `always`."""
         beats = risks.min(axis=1) < (self.risks - self.landscape.noise)[owner]
         (rows,) = np.nonzero(beats | always)

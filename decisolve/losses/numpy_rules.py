@@ -100,10 +100,10 @@ def _piecewise(x: Any, condlist: Any, funclist: Any) -> Any:
 def _sort(a: Symbol) -> Any:
     if a.ndim != 1 or len(a) > MAX_SORTED:
         raise Untraceable(f"it sorts a matrix, or more than {MAX_SORTED} numbers")
-    entries = list(a)
+    entries: list[Any] = list(a)
     for end in range(len(entries) - 1, 0, -1):
         for i in range(end):
-            entries[i : i + 2] = np.minimum(*entries[i : i + 2]), np.maximum(*entries[i : i + 2])
+            entries[i : i + 2] = np.minimum(entries[i], entries[i + 1]), np.maximum(entries[i], entries[i + 1])
     return np.stack(entries)
 
 
@@ -173,8 +173,8 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     return np.sum((x if power == 2 else abs(x)) ** power, axis=axis, keepdims=keepdims) ** (1 / power)
 
 
-def _accumulate(combine: Any, a: Symbol, axis: int | None = None) -> Any:
-    parts = list(a.flatten() if axis is None else np.moveaxis(a, axis, 0))  # type: ignore[call-overload]
+def _accumulate(combine: Any, a: Any, axis: int | None = None) -> Any:
+    parts = list(a.flatten() if axis is None else np.moveaxis(a, axis, 0))
     for i in range(1, len(parts)):
         parts[i] = combine(parts[i - 1], parts[i])
     return np.stack(parts, axis=axis or 0)

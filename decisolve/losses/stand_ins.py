@@ -136,7 +136,7 @@ class _SciPy:
         return _symbol_swap(getattr(self._module, name))
 
 
-def _logsumexp(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+def _logsumexp(a: Any, axis: Any = None, keepdims: Any = False) -> Any:
     return np.logaddexp.reduce(_NumPy.array(a), axis=axis, keepdims=keepdims)
 
 

@@ -22,7 +22,11 @@ def with_proper_widths(loss: TracedLoss, params: Params, positive: bool) -> Trac
     for step, on_action in zip(graph.steps, graph.on_action):
         index = builder.add(step._replace(args=tuple(moved[i] for i in step.args)))
         is_ratio = step.op == "div" and positive and all(_is_end(graph, i) for i in step.args)
-        if on_action and (step.op == "sub" or is_ratio) and (order := _order(graph, *step.args, inputs)):
+        if (
+            on_action
+            and (step.op == "sub" or is_ratio)
+            and (order := _order(graph, step.args[0], step.args[1], inputs))
+        ):
             index = builder.apply("max" if order > 0 else "min", index, builder.literal(float(is_ratio)))
         moved.append(index)
     return TracedLoss(builder.finish([moved[graph.outputs[0]]]), loss.constants, loss.shape)

@@ -104,7 +104,11 @@ class _Line:
         return self.actions[max(index - 1, 0)], self.actions[min(index + 1, len(self.actions) - 1)]
 
     def _zoom(self, dips: int, points: int) -> None:
-        self._try(np.concatenate([np.linspace(*self._around(dip), points + 2) for dip in self._dips()[:dips]] or [[]]))
+        self._try(
+            np.concatenate(
+                [np.linspace(*self._around(dip), points + 2) for dip in self._dips()[:dips]] or [np.empty(0)]
+            )
+        )
 
     def _refine(self) -> None:
         from scipy.optimize import minimize_scalar

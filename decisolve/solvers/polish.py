@@ -74,8 +74,8 @@ def _snap(best: _Best, entry: int) -> None:
 
     def offsets(actions: Array) -> Array:
         graph = combine(kinks, differentiate(kinks, entry if loss.shape else None))
-        found = offsets_to_switches(loss.run(graph, actions[:, None], objective.states, objective.params))
-        found = np.concatenate([offset.reshape(-1, *offset.shape[-2:]) for offset in found])
+        parts = offsets_to_switches(loss.run(graph, actions[:, None], objective.states, objective.params))
+        found = np.concatenate([offset.reshape(-1, *offset.shape[-2:]) for offset in parts])
         return found if objective.weights is None else np.where(objective.weights > 0, found, np.nan)
 
     around = offsets(start) if kinks.outputs else None
@@ -115,6 +115,7 @@ def _newton(best: _Best) -> None:
     """Newton's method along the bounds and constraints that the action is pressed against."""
     objective, region = best.objective, best.region
     size = best.actions.size
+    rows: Array
     rows, limits = np.vstack([-np.eye(size), np.eye(size)]), np.append(-region.lower, region.upper)
     if best.feasible is not None:
         rows, limits = np.vstack([rows, best.feasible.rows]), np.append(limits, best.feasible.limits)
@@ -127,7 +128,8 @@ def _newton(best: _Best) -> None:
         slope, bend = (objective.mean(np.moveaxis(part[0], 0, -1).reshape(-1, objective.count)) for part in found[1:])
         if not (np.isfinite(slope).all() and np.isfinite(bend).all()):
             return
-        bend, held = bend.reshape(size, size), []
+        bend = bend.reshape(size, size)
+        held: list[int] = []
         unit = np.where(np.diag(bend) != 0, np.abs(np.diag(bend)) ** -0.5, objective.location[1])
         for _ in range(size + 1):
             # Go onto the constraints that are held, and to the minimum within them.
