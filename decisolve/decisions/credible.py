@@ -121,7 +121,7 @@ class CredibleSet(Result):
 def _summary(result: CredibleInterval | CredibleSet, title: str, name: str, show: Callable[[int], str]) -> Summary:
     batch = result._batch
     mass, level = by_problem(result.mass, batch), by_problem(result.k, batch)
-    cells = lambda row: {name: show(row), "mass": number(mass[row], 5), "k": number(level[row], 5)}
+    cells = lambda row: {name: show(row), "mass": number(float(mass[row]), 5), "k": number(float(level[row]), 5)}
     if not batch.shape:
         return Summary(title, cells(0))
     return Summary(f"{title} for {counted(batch.size, 'problem')}", {}, preview(batch, cells))

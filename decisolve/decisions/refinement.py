@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -54,6 +55,7 @@ class Refinement:
         self._refuse_retreat(nodes, first)
         spread, each = _spread(integral, first), np.arange(len(first.risk))
         landscape = Landscape(self.true_risk, self.region, spread + 1e-300, self._noise(integral, spread) + 1e-300)
+        actions: Array
         actions, risks = first.action.reshape(len(each), -1).copy(), integral.value.copy()
         mismatch = np.abs(first.risk - integral.value)
         summed = not (self.mesh.divisible & (self.mesh.masses > 1e-11)).any()
@@ -124,7 +126,7 @@ class Refinement:
         """Whether an action escapes a divergent risk only because the nodes stop somewhere."""
         mesh, distribution = self.true_risk.mesh, self.mesh.frame.distribution
         losses = self.true_risk.losses(solution.action, mesh.owner, mesh.nodes)
-        overflows = mesh.total((~np.isfinite(losses) & (mesh.weights > 0)).any(axis=1)) > 0
+        overflows = mesh.total((~np.isfinite(losses) & (mesh.weights > 0)).sum(axis=1)) > 0
         endless = (np.isinf(self.reach) | overflows[:, None]) & np.isinf(np.c_[distribution.lower, distribution.upper])
         if not endless.any() or nodes.weights is None:
             return False
@@ -166,7 +168,7 @@ class Refinement:
         for sign, bound in ((-1, self.region.lower), (1, self.region.upper)):
             (rows,) = np.nonzero(np.isinf(bound) & np.isinf(frame.distribution.upper - frame.distribution.lower))
             further = (first.action + sign * stride)[rows]
-            no_worse = (
+            no_worse: Any = (
                 nodes.rows(rows).risk(further) <= (first.risk + 1e-14 * np.abs(first.risk))[rows] if len(rows) else []
             )
             if not np.any(no_worse):

@@ -30,7 +30,8 @@ def _compile(function: Callable[..., Any], static: Hashable, tree: Any, leaves: 
     # Only the executable is kept: a live float64 trace can break the user's float32 code over the same arrays.
     args = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
     lowered = jax.jit(lambda *inner: function(static, *inner)).lower(*args)
-    return lowered.compile({"xla_cpu_prefer_vector_width": 512})
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    return lowered.compile(options)
 
 
 def padded_size(count: int) -> int:
