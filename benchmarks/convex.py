@@ -110,9 +110,25 @@ print(draws.nbytes / 2**20, peak() - before)"""
     print_table(title, ["draws", "input MiB", "above it MiB"], rows)
 
 
+def many_calls():
+    code = """
+import resource, numpy as np, decisolve as ds
+x, peaks = np.random.default_rng(0).normal(size=1000), []
+for i, c in enumerate(np.linspace(1, 2, 10_000), start=1):
+    ds.bayes_action(lambda a, x: (a - x) ** 2 / 2 if abs(a - x) < c else c * (abs(a - x) - c / 2), x)
+    peaks += [resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024] * (i in (1000, 10_000))
+print(*peaks)"""
+    print_table(
+        "Peak MiB over calls with new lambdas",
+        ["after 1,000", "after 10,000"],
+        [[*map(float, run_fresh(code).split())]],
+    )
+
+
 def main() -> None:
     compare("2,000 posteriors x 4,000 draws", posteriors(2000, 4000), "10x, none under 3x")
     compare("One posterior of 1,000,000 draws", posteriors(1, 1_000_000), "5x")
     fresh_lambdas()
     start_up()
     memory()
+    many_calls()
