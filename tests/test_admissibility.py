@@ -60,3 +60,21 @@ def test_an_admissible_rule_is_shown_its_prior(problem, rule, thetas):
 
 def test_a_limit_of_bayes_rules_is_not_called_inadmissible():
     assert coin.admissibility(lambda y: y / 5, P).admissible is not False
+
+
+def test_weights_that_are_lost_in_rounding_prove_nothing():
+    losses = np.array(
+        [[0.44278889, 0.20928104, 0.90500257, 0.01682729], [0.30350893, 0.99902588, 0.2621468, 0.84904452]]
+    )
+    chances, choices = np.array([1.0, 0.806035708, 0.806035708, 0.605683149]), [0, 0, 1, 0]
+    problem = ds.Problem(lambda a, k: 1e9 * losses[a, k], lambda k: stats.binom(3, chances[k]), [0, 1])
+    rule, thetas = lambda y: choices[y], np.arange(4)
+    verdict = problem.admissibility(rule, thetas)
+    assert verdict.admissible is False
+    gains = problem.risk(rule, thetas) - problem.risk(verdict.better, thetas)
+    assert gains.min() > -1e-2
+    assert gains.max() > 1e6
+
+
+def test_a_rule_that_wastes_observations_is_dominated_even_with_certain_thetas():
+    assert ds.Problem(squared, stats.bernoulli, n=3).admissibility(lambda y: y[0], P).admissible is False

@@ -124,3 +124,69 @@ def test_a_summary_does_not_hide_bad_observations():
         rule([3, 1])
     with pytest.raises(ds.DecisionError, match="one y"):
         coin.posterior([0.3, 0.6], [3, 1])
+
+
+def test_a_loss_with_poles_leaves_only_the_ends_as_actions():
+    weighted = ds.Problem(lambda a, p: (a - p) ** 2 / (p * (1 - p)), lambda p: stats.binom(6, p))
+    rule = weighted.bayes_rule(stats.uniform())
+    np.testing.assert_allclose(rule(np.arange(7)), np.arange(7) / 6, atol=1e-9)
+    assert rule.bayes_risk == pytest.approx(1 / 6)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shapes", [(2, 5), (0.5, 2), (2, 0.5), (0.1, 0.1)])
+def test_beta_priors_with_poles_and_hard_quantiles(shapes):
+    assert coin.evsi(stats.beta(*shapes)) == pytest.approx(stats.beta.var(*shapes) * 10 / (10 + sum(shapes)), rel=1e-8)
+
+
+@pytest.mark.parametrize("y", [100.0, 1e4])
+def test_observations_far_beyond_the_prior(y):
+    posterior = ds.Problem(squared, normal, n=3).posterior(stats.norm(), [y] * 3)
+    assert ds.bayes_action(squared, posterior).action == pytest.approx(0.75 * y)
+
+
+def test_equal_observations_are_possible():
+    problem = ds.Problem(lambda a, theta: (a - theta[1]) ** 2, lambda theta: stats.norm(*theta), n=4)
+    thetas = np.array([[0.0, 1.0], [1.0, 2.0], [2.0, 0.5]])
+    weights = stats.norm.pdf(1.0, *thetas.T) ** 4
+    assert problem.bayes_rule(thetas)(np.ones(4)) == pytest.approx(weights @ thetas[:, 1] / weights.sum())
+
+
+def test_the_bayes_risk_of_a_quantile():
+    risk = ds.Problem(ds.losses.pinball(0.9), normal).bayes_rule(stats.norm()).bayes_risk
+    assert risk == pytest.approx(0.5**0.5 * stats.norm.pdf(stats.norm.ppf(0.9)), rel=1e-8)
+
+
+def test_a_heavy_tailed_prior():
+    problem = ds.Problem(squared, normal)
+    assert problem.bayes_risk(lambda y: y / 3 * 3 + 1, stats.cauchy()) == pytest.approx(2, rel=1e-9)
+    assert problem.bayes_risk(lambda y: y / 2, stats.cauchy()) == np.inf
+
+
+def test_counts_without_bound_in_a_tail_of_the_prior():
+    problem, y = ds.Problem(squared, stats.geom), np.arange(1, 1e5)
+    marginal, variances = 1 / (y * (y + 1)), stats.beta.var(2, y)
+    assert problem.bayes_rule(stats.uniform()).bayes_risk == pytest.approx(marginal @ variances, rel=1e-7)
+    expected = marginal @ (variances + (2 / (2 + y) - 1 / y) ** 2)
+    assert problem.bayes_risk(lambda y: 1 / y, stats.uniform()) == pytest.approx(expected, rel=1e-7)
+
+
+def test_a_prior_with_a_density_and_no_sufficient_statistic():
+    problem = ds.Problem(squared, lambda theta: (stats.norm(theta, 1), stats.norm(theta, 2), stats.norm(theta, 2)))
+    assert problem.evsi(stats.norm()) == pytest.approx(1 - 1 / 2.5, rel=1e-6)
+
+
+def test_the_error_under_a_multivariate_prior_includes_its_draws():
+    problem = ds.Problem(lambda a, theta: np.sum((a - theta) ** 2), normal, ds.Reals(3))
+    value, error = problem.bayes_risk(lambda y: 0 * y, stats.multivariate_normal(np.zeros(3)), return_error=True)
+    assert abs(value - 3) < 3 * error < 0.02
+
+
+def test_a_dirichlet_prior():
+    problem = ds.Problem(lambda a, p: (a - p[0]) ** 2, lambda p: stats.binom(5, p[0]))
+    assert problem.bayes_rule(stats.dirichlet([1, 1, 1]))(3) == pytest.approx(0.5, abs=1e-3)
+
+
+def test_a_sampling_function_for_one_theta_under_a_prior_with_a_density():
+    problem = ds.Problem(squared, lambda theta: stats.norm(float(theta), 1))
+    assert problem.bayes_rule(stats.norm()).bayes_risk == pytest.approx(0.5, rel=1e-9)

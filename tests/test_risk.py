@@ -171,3 +171,12 @@ def test_bad_input_is_refused(call, message):
 def test_a_rules_own_exception_surfaces():
     with pytest.raises(KeyError):
         coin.risk(lambda y: {0: 0.5}[y], 0.5)
+
+
+def test_order_statistics_of_many_samples_at_once():
+    problem = ds.Problem(squared, normal, n=15)
+    # The eighth of fifteen uniforms is Beta(8, 8).
+    expected = stats.beta(8, 8).expect(lambda u: special.ndtri(u) ** 2)
+    for rule in (np.median, lambda y: np.sort(y)[7], lambda y: np.quantile(y, 0.5)):
+        value, error = problem.risk(rule, 1.0, return_error=True)
+        assert abs(value - expected) < 4 * error < 1e-3

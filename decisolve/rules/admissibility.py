@@ -130,7 +130,9 @@ class Inquiry:
         """Whether the rule is Bayes for `prior`, and that is either positive everywhere or has one Bayes rule."""
         if not self.finite.all() or not (self.scorer.options is not None or self.scorer.loss.traced):
             return False
-        bayes, positive = BayesOnAtoms(self.scorer, self.game.model, prior), len(prior.thetas) == len(self.thetas)
+        bayes = BayesOnAtoms(self.scorer, self.game.model, prior)
+        # A weight that is lost in the rounding of the others breaks no tie.
+        positive = len(prior.thetas) == len(self.thetas) and prior.weights.min() > 1e-11
         try:
             risks = RiskCurve(self.scorer, self.game.model, bayes)(self.thetas)[0]
         except Impossible:
@@ -141,7 +143,9 @@ class Inquiry:
         if not positive:
             return False
         # With ties the two rules may differ. Then what a rival can gain at one theta is the excess over its weight.
-        excess = prior.weights @ (self.risks - risks + self.errors * (self.errors > 1e-8 * self.regrets))
+        excess = prior.weights @ (
+            self.risks - risks + self.rounding + self.errors * (self.errors > 1e-8 * self.regrets)
+        )
         return excess <= _EQUAL * prior.weights.min() * self.regrets.max() and self._is_solved(bayes)
 
     def _posteriors(self, bayes: BayesOnAtoms) -> tuple[Array, Array]:
@@ -194,10 +198,17 @@ class Inquiry:
     def _rivals(self, stage: Stage, policy: Policy) -> Iterator[Policy]:
         """Rules that may dominate."""
         yield policy
-        if self.policy is None or not isinstance(policy, Lookup):
+        if not isinstance(policy, Lookup):
             return
         # Where a rival must act exactly as the rule does, the solver only comes close.
-        own, known = self.policy(stage.grid.points[policy.known]), np.flatnonzero(policy.known)
+        # That holds too for a rule that reads more than the summary, at summaries that only one sample has.
+        points, known, summary = stage.grid.points[policy.known], np.flatnonzero(policy.known), self.game.summary
+        if self.policy is not None:
+            own = self.policy(points)
+        elif summary is not None and not self.game.laws.continuous:
+            own = on_examples(self.curve.policy, summary, points)
+        else:
+            return
         found = policy.choice.rows(known)
         if self.scorer.options is None and own.width == found.width == 1:
             distance = np.abs(own.actions - found.actions).reshape(len(known), -1).max(axis=1)

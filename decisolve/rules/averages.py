@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,11 +12,21 @@ from decisolve.blocks import map_blocks
 from decisolve.decisions.integrated import solve_integrated
 from decisolve.errors import DecisionError
 from decisolve.rules.choices import Policy
+from decisolve.rules.factors import Coordinate
 from decisolve.rules.grids import MAX_POINTS
 from decisolve.rules.integration import integrate
-from decisolve.rules.policies import SEARCH_COST, BayesOnAtoms, bayes_policy, cost_of
-from decisolve.rules.priors import Atoms, Prior
-from decisolve.rules.risk import RiskCurve, mean_and_error, uniforms
+from decisolve.rules.policies import (
+    ROUGH_TOL,
+    SEARCH_COST,
+    BayesOnAtoms,
+    BayesOnDensity,
+    bayes_policy,
+    cost_of,
+    on_quadrature,
+)
+from decisolve.rules.priors import Atoms, Continuous, Prior
+from decisolve.rules.quasi_random import SCRAMBLINGS, mean_and_error, uniforms
+from decisolve.rules.risk import RiskCurve
 from decisolve.rules.sampling import Laws, Model
 from decisolve.rules.scoring import Scorer, checked, weighted
 from decisolve.rules.summaries import Summarised, summaries
@@ -26,6 +37,8 @@ from decisolve.spaces import Region
 _MAX_WORK = 2**29
 # Thetas of less weight than this share of the largest are left out of an average, unless the loss is infinite.
 _NEGLIGIBLE = 1e-40
+# How many counts are summed where the tail of a prior makes them too many to sum at each theta.
+_HEAD = 2048
 
 
 def bayes_rule(scorer: Scorer, model: Model, prior: Prior) -> Policy:
@@ -37,17 +50,26 @@ def bayes_rule(scorer: Scorer, model: Model, prior: Prior) -> Policy:
 def bayes_risk(scorer: Scorer, model: Model, policy: Policy, prior: Prior) -> tuple[float, float]:
     """The risk of `policy` averaged over `prior`, and its estimated error."""
     curve = RiskCurve(scorer, model, policy)
+    return _without_sampling(curve, prior) or _sampled(curve, prior)
+
+
+def _without_sampling(curve: RiskCurve, prior: Prior) -> tuple[float, float] | None:
+    """The Bayes risk by sums and integrals; None where those would take too long."""
+    if isinstance(prior, Continuous) and (found := _over_long_counts(curve, prior)):
+        return found
     if not _is_exact(curve, prior):
-        return _sampled(curve, prior)
+        return None
     if isinstance(prior, Atoms):
         rows = np.flatnonzero(prior.weights > _NEGLIGIBLE * prior.weights.max())
-        risks, errors = curve(prior.thetas[rows])
-        return float(prior.weights[rows] @ risks), float(prior.weights[rows] @ errors)
+        risks, errors = curve(prior.thetas if len(rows) == len(prior.thetas) else prior.thetas[rows])
+        error = prior.weights[rows] @ errors + (mean_and_error(risks)[1] if prior.drawn else 0.0)
+        return float(prior.weights[rows] @ risks), float(error)
 
     def risks_at(rows: Array, nodes: Array) -> tuple[Array, None]:
         return curve(Thetas(nodes.ravel()))[0].reshape(nodes.shape), None
 
-    value, error = integrate(prior.law, risks_at, 1e-9)
+    # Further into a heavy tail, the rounding of theta can exceed the spread of the data, and a risk is then noise.
+    value, error = integrate(prior.law, risks_at, 1e-9, tail=1e-11)
     return float(value[0]), float(error[0])
 
 
@@ -58,11 +80,11 @@ def evsi(scorer: Scorer, model: Model, prior: Prior) -> tuple[float, float]:
     else:
         blind, errors = solve_integrated(scorer.function, prior.law, {}, Region.of(scorer.space, 1), 1e-9)
         blind_error = float(errors[0])
-    policy = bayes_rule(scorer, model, prior)
-    curve, inner = RiskCurve(scorer, model, policy), policy.inner if isinstance(policy, Summarised) else policy
-    if isinstance(inner, BayesOnAtoms) and not _is_exact(curve, prior):
-        return _sampled_gain(inner, blind.action, float(blind.risk[0]))
-    value, error = bayes_risk(scorer, model, policy, prior)
+    curve = RiskCurve(scorer, model, bayes_rule(scorer, model, prior))
+    found = _without_sampling(curve, prior)
+    if found is None and (rule := _on_atoms(_on_summary(curve, prior)[1], prior)) is not None:
+        return _sampled_gain(rule, blind.action)
+    value, error = found or _sampled(curve, prior)
     if math.isinf(value):
         raise DecisionError("The Bayes risk is infinite with the data and without, so their value is undefined.")
     return max(float(blind.risk[0]) - value, 0.0), error + blind_error
@@ -70,10 +92,57 @@ def evsi(scorer: Scorer, model: Model, prior: Prior) -> tuple[float, float]:
 
 def _is_exact(curve: RiskCurve, prior: Prior) -> bool:
     """Whether the risk at every theta of the prior can be summed or integrated in reasonable time."""
-    laws = curve.simplest(curve.model.at(prior.thetas))[0]
+    given = curve.model.at(prior.thetas)
+    laws, integrates = curve.simplest(given)[0], isinstance(_on_summary(curve, prior)[1], BayesOnDensity)
+    if given.slow and laws.continuous and integrates and not curve.scorer.is_smooth_and_convex():
+        # The rule would call the sampling function thousands of times at each of hundreds of points.
+        return False
     count = len(prior.thetas) if isinstance(prior, Atoms) else 400
-    limit = _MAX_WORK / max(count, cost_of(curve.policy) % SEARCH_COST) / 16 ** max(laws.continuous - 1, 0)
-    return laws.is_small(min(MAX_POINTS, limit))
+    limit = _MAX_WORK / max(count, cost_of(curve.policy) % SEARCH_COST)
+    # Beside other data, a continuous number gets panels that few thetas share.
+    limit /= 16 if laws.continuous and len(laws.expanded) > 1 else 1
+    if not laws.is_small(min(MAX_POINTS, limit)):
+        return False
+    if isinstance(prior, Atoms) or not any(factor.discrete for factor in laws.factors):
+        return True
+    tails = prior.quadrature(prior.reach(curve.model), 3, 6.0)[0].thetas
+    return curve.simplest(curve.model.at(tails))[0].is_small(MAX_POINTS)
+
+
+def _over_long_counts(curve: RiskCurve, prior: Continuous) -> tuple[float, float] | None:
+    """For one count that is usually small, but huge in a tail of the prior: sum its first values and sample the rest.
+
+    None for any other data.
+    """
+    scorer, (model, policy) = curve.scorer, _on_summary(curve, prior)
+    laws = model.at(prior.thetas)
+    factor = laws.factors[0]
+    if laws.width > 1 or not isinstance(factor, Coordinate) or not factor.discrete or factor.law.upper.max() < np.inf:
+        return None
+    first, half = factor.law.lower.min(), np.array([[0.5]])
+    if factor.law.on_integers() is not factor.law or not factor.law.quantile(half).max() < first + _HEAD / 4 < np.inf:
+        return None
+    atoms, ratios = prior.quadrature(prior.reach(model), 1025, 7.5)
+    laws, values = model.at(atoms.thetas), first + np.arange(_HEAD, dtype=np.float64)[:, None]
+    ends = laws.rows([0, -1])
+    if ends.factors[0].count_values(45.0)[1] <= (_HEAD if cost_of(policy) > 1 else MAX_POINTS):
+        return None
+    risks = scorer.expected(policy(values), np.exp(laws.factors[0].log_likelihood(values)), atoms.thetas)
+    thetas, points = _draw(model, prior, cost_of(policy))
+    far, losses = np.flatnonzero(points[:, 0] > values[-1]), np.zeros(len(points))
+    if len(far):
+        losses[far] = checked(scorer.paired(thetas)(far, policy(points[far]))[:, 0], thetas[far])
+    (tail, error), terms = mean_and_error(losses), weighted(atoms.weights, risks)
+    head = float(terms.sum())
+    return head + tail, error + (abs(float(terms @ ratios) - head) if math.isfinite(head) else 0.0)
+
+
+def _on_summary(curve: RiskCurve, prior: Prior) -> tuple[Model, Policy]:
+    """The model and the rule, on the summary that the rule reads if it has one."""
+    model, policy = curve.model, curve.policy
+    if isinstance(policy, Summarised) and policy.summary.fits(model.at(prior.thetas)):
+        return policy.summary, policy.inner
+    return model, policy
 
 
 def _draw(model: Model, prior: Prior, cost: int) -> tuple[Thetas, Array]:
@@ -81,8 +150,13 @@ def _draw(model: Model, prior: Prior, cost: int) -> tuple[Thetas, Array]:
     laws = model.at(prior.thetas)
     numbers = uniforms(1 + laws.width, cost)
     if isinstance(prior, Atoms):
-        order = np.argsort(prior.thetas.coordinates()[:, 0], kind="stable")
-        rows = order[np.searchsorted(np.cumsum(prior.weights[order])[:-1], numbers[:, 0])]
+        # Each scrambling takes its own run of drawn atoms, so that their error shows in that of the mean.
+        runs = np.arange(len(prior.thetas)).reshape(SCRAMBLINGS if prior.drawn else 1, -1)
+        places, picks = prior.thetas.coordinates()[:, 0], []
+        for run, levels in zip(runs, numbers[:, 0].reshape(len(runs), -1)):
+            order = run[np.argsort(places[run], kind="stable")]
+            picks.append(order[np.searchsorted(np.cumsum(prior.weights[order])[:-1] * len(runs), levels)])
+        rows = np.concatenate(picks)
         return prior.thetas[rows], _draw_at(laws, rows, numbers[:, 1:])
     thetas = Thetas(prior.law.quantile(numbers[None, :, 0])[0])
     return thetas, model.at(thetas).draw(numbers[:, None, 1:])[:, 0]
@@ -98,31 +172,46 @@ def _draw_at(laws: Laws, rows: Array, numbers: Array) -> Array:
 
 
 def _sampled(curve: RiskCurve, prior: Prior) -> tuple[float, float]:
-    model, policy = curve.model, curve.policy
-    if isinstance(policy, Summarised) and policy.summary.fits(model.at(prior.thetas)):
-        model, policy = policy.summary, policy.inner
-    if isinstance(policy, BayesOnAtoms) and policy.prior is prior:
-        return mean_and_error(_posterior_risks(policy, None)[0])
+    model, policy = _on_summary(curve, prior)
+    if (own := _on_atoms(policy, prior)) is not None:
+        return mean_and_error(own.solve(_marginal_draws(own)).risk)
+    if isinstance(policy, BayesOnDensity):
+        policy = replace(policy, rough=True)
     thetas, points = _draw(model, prior, cost_of(policy))
     losses = curve.scorer.paired(thetas)(np.arange(len(thetas)), policy(points))[:, 0]
     return mean_and_error(checked(losses, thetas))
 
 
-def _sampled_gain(policy: BayesOnAtoms, blind_action: Array, blind_risk: float) -> tuple[float, float]:
+def _on_atoms(policy: Policy, prior: Prior) -> BayesOnAtoms | None:
+    """The Bayes rule for `prior` as one on atoms, if `policy` is that rule and atoms do well enough for sampling.
+
+    Its posterior risks can then be averaged, and they vary less than the loss.
+    """
+    if not isinstance(policy, BayesOnAtoms | BayesOnDensity) or policy.prior is not prior:
+        return None
+    if isinstance(policy, BayesOnAtoms):
+        return policy
+    rule, ratios = policy.quadrature(1)
+    points = _marginal_draws(rule)
+    return rule if on_quadrature(rule, ratios, points[:: len(points) // 256], ROUGH_TOL)[1].all() else None
+
+
+def _marginal_draws(rule: BayesOnAtoms) -> Array:
+    """Data drawn from the rule's own prior."""
+    cost = rule.cost * rule.laws.width // (1 if rule.scorer.options is None else 2) + 1
+    return _draw(rule.model, rule.prior, cost)[1]
+
+
+def _sampled_gain(rule: BayesOnAtoms, blind_action: Array) -> tuple[float, float]:
     """The better of two unbiased estimates: what the data gain at each y, or what risk they leave."""
-    least, blind = _posterior_risks(policy, blind_action)
-    value, error = min(mean_and_error(blind - least), mean_and_error(blind_risk - least), key=lambda pair: pair[1])
-    return max(value, 0.0), error
-
-
-def _posterior_risks(policy: BayesOnAtoms, rival: Array | None) -> Array:
-    """At data drawn from the prior, the least posterior risk and that of `rival`; these vary less than the loss."""
-    prior, scorer = policy.prior, policy.scorer
-    points = _draw(policy.model, prior, policy.cost // (1 if scorer.options is None else 4) + 1)[1]
-    losses = np.zeros(len(prior.thetas)) if rival is None else scorer.table(rival, prior.thetas)[0]
+    prior, points = rule.prior, _marginal_draws(rule)
+    losses = rule.scorer.table(blind_action, prior.thetas)[0]
 
     def part(rows: slice) -> Array:
-        posteriors = prior.posteriors(policy.laws, points[rows])[0]
-        return np.stack([scorer.best(prior.thetas, posteriors).risk, weighted(posteriors, losses).sum(axis=1)])
+        posteriors = prior.posteriors(rule.laws, points[rows])[0]
+        return np.stack([rule.scorer.best(prior.thetas, posteriors).risk, weighted(posteriors, losses).sum(axis=1)])
 
-    return np.hstack(map_blocks(part, len(points), policy.laws.size * policy.laws.n, parallel=False))
+    least, blind = np.hstack(map_blocks(part, len(points), rule.laws.size * rule.laws.n, parallel=False))
+    estimates = mean_and_error(blind - least), mean_and_error(prior.weights @ losses - least)
+    value, error = min(estimates, key=lambda pair: pair[1])
+    return max(value, 0.0), error

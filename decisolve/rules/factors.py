@@ -18,7 +18,7 @@ from decisolve.posteriors.scipy_families import Classic
 # A finite support of up to this many values is summed whole.
 _WHOLE_SUPPORT = 2048
 # Families whose own formulas broadcast their arguments.
-_BROADCASTING = ("norm", "poisson", "binom", "gamma", "expon")
+_BROADCASTING = ("norm", "poisson", "binom", "gamma", "expon", "logistic", "laplace")
 
 
 class Factor:

@@ -20,6 +20,16 @@ from decisolve.rules.thetas import Thetas
 from decisolve.spaces import Finite, Reals, Space
 
 _PROBES = 16
+_ALONG_AN_AXIS = {np.median, np.quantile, np.percentile, np.sort, np.mean, np.sum, np.std, np.var, np.min, np.max}
+
+
+class _Samples(np.ndarray):
+    """Many samples side by side. NumPy's statistics of a whole sample are taken of each."""
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in _ALONG_AN_AXIS and self.ndim == 2:
+            kwargs = {"axis": 0} | kwargs
+        return super().__array_function__(function, types, args, kwargs)
 
 
 class FunctionPolicy:
@@ -64,7 +74,8 @@ class FunctionPolicy:
 
     def _on_arrays(self, points: Array) -> Array:
         # With the points along the last axis, y[0] and `a, b = y` mean what they do for one.
-        return np.asarray(self._on_parts([np.moveaxis(part, 0, -1) for part in self.layout.parts(points)]))
+        parts = [np.moveaxis(part, 0, -1) for part in self.layout.parts(points)]
+        return np.asarray(self._on_parts([part.view(_Samples) if part.ndim == 2 else part for part in parts]))
 
     def _through_trace(self, points: Array) -> Array:
         """A rule with `if`, or with sums over y, is traced as a loss is."""

@@ -25,7 +25,6 @@ _NODES = -np.cos(np.linspace(0, np.pi, _ORDER)) * (1 - 1e-13)
 _COEFFICIENTS = np.linalg.inv(chebyshev.chebvander(_NODES, _ORDER - 1))
 _WEIGHTS = np.array([0.0 if k % 2 else 2 / (1 - k * k) for k in range(_ORDER)]) @ _COEFFICIENTS
 _TAIL = np.ascontiguousarray(_COEFFICIENTS[-3:].T)
-_LEVELS = np.array([[1e-16, 1e-9, 1e-4, 0.03]])
 _EPS = np.finfo(float).eps
 _CHUNK = 2**13
 _MAX_PANELS = 40_000
@@ -33,15 +32,21 @@ _MAX_EXTENSIONS = 80
 
 
 @np.errstate(all="ignore")
-def integrate(law: Distribution, function: Integrand, tol: float) -> tuple[Array, Array]:
-    """The mean of `function` under each distribution of `law`, and its estimated error; +inf if it diverges."""
-    cuts = _cuts(law)
+def integrate(
+    law: Distribution, function: Integrand, tol: float, ulps: float = 2.0, tail: float = 1e-16
+) -> tuple[Array, Array]:
+    """The mean of `function` under each distribution of `law`, and its estimated error; +inf if it diverges.
+
+    The function is taken to be as noisy as if its argument were off by `ulps` roundings. It is evaluated in the
+    last `tail` of the mass only where it is seen to grow.
+    """
+    cuts = _cuts(law, np.array([[tail, 1e-9, 1e-4, 0.03]]))
     count, width = len(cuts), cuts.shape[1] - 1
     rows = np.repeat(np.arange(count), width)
     first = _Panels.of(law, function, rows, cuts[:, :-1].ravel(), cuts[:, 1:].ravel())
     # Measuring from a typical value makes the accuracy blind to a constant added to the loss.
     typical = np.median(first.values.reshape(count, width, -1)[:, width // 2 - 1 : width // 2 + 1, ::3], axis=(1, 2))
-    sums = _Sums(np.where(np.isfinite(typical), typical, 0.0), tol)
+    sums = _Sums(np.where(np.isfinite(typical), typical, 0.0), tol, ulps)
     sums.measure(first)
     stack = [first]
     for side in (0, -1):
@@ -52,7 +57,11 @@ def integrate(law: Distribution, function: Integrand, tol: float) -> tuple[Array
         while pending and sum(len(part[0]) for part in batch) < _CHUNK:
             batch.append(pending.pop())
         pending += sums.absorb(_Panels.of(law, function, *map(np.concatenate, zip(*batch))))
-    return sums.centre + sums.total / sums.mass, sums.error
+    # A pole at an end holds mass within the rounding of that end, where the function has its outermost value.
+    at_edge = np.abs(sums.edge) <= 1e3 * sums.scale
+    total, mass = sums.total + np.where(at_edge, (1 - sums.mass) * sums.edge, 0.0), np.where(at_edge, 1.0, sums.mass)
+    # A distribution that is narrower than the rounding of its position has no panels, and only its typical value.
+    return sums.centre + total / np.where(mass > 0, mass, 1.0), sums.error
 
 
 @dataclass(frozen=True)
@@ -83,9 +92,12 @@ class _Panels:
 class _Sums:
     """The running integrals of each distribution, and the test of whether a panel is resolved."""
 
-    def __init__(self, centre: Array, tol: float) -> None:
-        self.centre, self.tol = centre, tol
-        self.total, self.mass, self.error, self.scale, self.spent = np.zeros((5, len(centre)))
+    def __init__(self, centre: Array, tol: float, ulps: float) -> None:
+        self.centre, self.tol, self.ulps = centre, tol, ulps
+        self.total, self.mass, self.error, self.spent = np.zeros((4, len(centre)))
+        self.edge = np.full(len(centre), np.nan)
+        # A function that is constant but for its noise, as the risk of an equaliser rule is, needs no resolving.
+        self.scale = 1e-4 * np.abs(centre)
 
     def terms(self, panels: _Panels) -> Array:
         return (panels.values - self.centre[panels.rows, None]) * panels.density
@@ -103,7 +115,7 @@ class _Sums:
         # Nothing is gained below the rounding of the nodes and of the values.
         place = np.abs(panels.lower) + half
         noise = place * (np.abs(terms).max(axis=1) + scale * panels.density.max(axis=1))
-        noise = 2 * _EPS * (noise + 4 * np.abs(self.centre[rows]) * mass)
+        noise = self.ulps * _EPS * (noise + 4 * np.abs(self.centre[rows]) * mass)
         split = (error > self.tol * scale + noise) | (panels.jumps & (mass > 1e-9) & (half > 4 * _EPS * place))
         self.spent += self._by_row(panels, np.ones(len(rows)))
         split &= np.isfinite(total + self.total[rows]) & (self.spent[rows] < _MAX_PANELS)
@@ -130,10 +142,10 @@ def _chunks(count: int) -> list[slice]:
     return [slice(start, start + _CHUNK) for start in range(0, count, _CHUNK)]
 
 
-def _cuts(law: Distribution) -> Array:
+def _cuts(law: Distribution, levels: Array) -> Array:
     """Panel ends (distributions, 9): quantiles, rounded to as few binary digits as their spacing allows."""
     lower, upper = law.lower[:, None], law.upper[:, None]
-    cuts = np.hstack([law.quantile(np.append(_LEVELS, [[0.5]], axis=1)), law.upper_quantile(_LEVELS[:, ::-1])])
+    cuts = np.hstack([law.quantile(np.append(levels, [[0.5]], axis=1)), law.upper_quantile(levels[:, ::-1])])
     for outer, inner in ((1, 2), (0, 1), (-2, -3), (-1, -2)):
         # Some families cannot invert so far into a tail.
         cuts[:, outer] = np.where(np.isfinite(cuts[:, outer]), cuts[:, outer], 2 * cuts[:, inner] - cuts[:, 4])
@@ -151,13 +163,16 @@ def _tail(law: Distribution, function: Integrand, sums: _Sums, last: _Panels, cu
         rows, end = last.rows, last.upper if side else last.lower
         bound, median = (law.upper if side else law.lower)[rows], cuts[rows, 4]
         beyond = np.abs(sums.terms(last)[:, side]) * np.minimum(np.abs(end - median), np.abs(bound - end))
-        growth = 2.0 if extension < 8 else 8.0
+        growth = 1.2 if extension == 0 else 2.0 if extension < 8 else 8.0
         further = median + growth * (end - median)
         further = np.where(np.abs(further - median) < np.abs(bound - median), further, bound + (end - bound) / 16)
         matters = beyond > 0.1 * sums.tol * sums.scale[rows]
         stuck = matters & ((further == bound) | (further == end) | (extension == _MAX_EXTENSIONS))
         sums.error[rows[stuck]] += beyond[stuck]
-        diverges = stuck & (beyond > 2e-3 * sums.scale[rows])
+        outermost = last.values[:, side] - sums.centre[rows]
+        at_pole = np.isfinite(bound) & (last.density[:, side] * np.abs(bound - end) > 1e-10) & (stuck | ~matters)
+        sums.edge[rows[at_pole]] = outermost[at_pole]
+        diverges = stuck & (beyond > 2e-3 * sums.scale[rows]) & (np.abs(outermost) > 1e3 * sums.scale[rows])
         sums.total[rows[diverges]] += np.copysign(np.inf, sums.terms(last)[diverges, side])
         go = matters & ~stuck
         if not go.any():

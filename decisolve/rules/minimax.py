@@ -19,7 +19,7 @@ from decisolve.rules.risk import RiskCurve
 from decisolve.rules.scoring import REALS, Scorer
 from decisolve.rules.search import peaks
 from decisolve.rules.steps import purified
-from decisolve.rules.table import Play, Table
+from decisolve.rules.table import Play, Table, heaviest
 from decisolve.rules.thetas import Thetas
 
 _MAX_NODES = 12_000
@@ -81,7 +81,7 @@ def _by_newton(game: Game) -> Outcome | None:
         play = stage.play
         if play.gap > 1e-3 * play.spread:
             return None
-        rows = np.unique([*_heaviest(play.prior, 12), *stage.table.thetas.spread_out(8), play.risks.argmax()])
+        rows = np.unique([*heaviest(play.prior, 12), *stage.table.thetas.spread_out(8), play.risks.argmax()])
         is_costly = game.laws.continuous > 1 or not game.scorer.loss.traced
         outcome = _integrated(game, stage, rows, partial(_on_finer_nodes, game, stage) if is_costly else None)
         allowed = max(play.goal(game.tol), play.gap)
@@ -92,7 +92,7 @@ def _by_newton(game: Game) -> Outcome | None:
         if last or room < 1:
             break
         halvings += min(room, 1 + int(np.log(outcome.error / allowed) / np.log(8)))
-        finer = game.smooth(halvings, None if game.box is None else stage.table.thetas[_heaviest(play.prior, 256)])
+        finer = game.smooth(halvings, None if game.box is None else stage.table.thetas[heaviest(play.prior, 256)])
         if finer is None or finer.play.gap > outcome.doubt:
             break
         stage = finer
@@ -122,7 +122,7 @@ def _on_finer_nodes(game: Game, stage: Stage, thetas: Thetas) -> tuple[Array, Ar
 def _integrated_throughout(game: Game, stage: Stage, mismatch: float) -> Outcome:
     """Adaptive integrals wherever a table that is off by `mismatch` could hide the worst case."""
     play = stage.play
-    rows = np.union1d(np.flatnonzero(play.risks >= play.risks.max() - 10 * mismatch), _heaviest(play.prior, 256))
+    rows = np.union1d(np.flatnonzero(play.risks >= play.risks.max() - 10 * mismatch), heaviest(play.prior, 256))
     outcome = _integrated(game, stage, rows)
     table, play, curve = stage.table, outcome.play, RiskCurve(game.scorer, game.model, outcome.policy)
     if game.box is not None and mismatch > 1e-7 * play.spread:
@@ -142,7 +142,7 @@ def _by_mixing(game: Game, grid: Grid | None) -> Outcome:
         return Outcome(stage, policy_of(game, stage))
     # The risks of a rule that is constant on cells are exact. But other rules see more, so the bound is integrated.
     play, thetas = stage.play, stage.table.thetas
-    rows = _heaviest(play.prior, 2048 if game.laws.continuous == 1 else 16)
+    rows = heaviest(play.prior, 2048 if game.laws.continuous == 1 else 16)
     prior = Atoms.of(thetas[rows], play.prior[rows])
     bayes = _bayes(game, prior)
     # Unlike the Bayes rule's loss, the least posterior risk has no jumps in the data, and it has the same average.
@@ -240,7 +240,3 @@ def _merged(atoms: Atoms, radius: float) -> Atoms:
     weights, values = members @ atoms.weights, atoms.thetas.array
     centres = np.tensordot(members * atoms.weights / weights[:, None], values, axes=1)
     return Atoms(Thetas(np.clip(centres, values.min(axis=0), values.max(axis=0))), weights)
-
-
-def _heaviest(prior: Array, count: int) -> Array:
-    return np.sort(np.argsort(-prior)[: min(count, (prior > 1e-13 * prior.max()).sum())])

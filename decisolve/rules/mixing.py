@@ -9,7 +9,7 @@ from decisolve.errors import DecisionError, Unbounded
 from decisolve.rules.choices import Choice
 from decisolve.rules.interior import solve_mixed_game
 from decisolve.rules.scoring import Scorer, average, weighted
-from decisolve.rules.table import Play, Table, goal, rounds
+from decisolve.rules.table import Play, Table, goal, heaviest, rounds
 from decisolve.spaces import Finite, Integers
 
 MAX_ROUNDS = 60
@@ -88,8 +88,11 @@ def _reply(table: Table, prior: Array) -> tuple[Array, float, float, float]:
     actions, value, lower_bound = part.reply(prior[support])
     if value == np.inf:
         raise Unbounded("Every rule has infinite risk at some theta. Allow an action whose loss is finite at them all.")
-    heavy = np.sort(np.argsort(-prior)[: min(len(support), 256)])
-    return actions, value, lower_bound, table.columns(heavy).spread(actions, prior[heavy] / prior[heavy].sum())
+    # The traces of weight that an interior solution leaves would pass for the spread of a loss that has none.
+    heavy = heaviest(prior, 256, 1e-9)
+    weights = prior[heavy] / prior[heavy].sum()
+    spread = table.columns(heavy).spread(actions, weights)
+    return actions, value, lower_bound, spread or table.spread(actions, np.bincount(heavy, weights, len(prior)))
 
 
 def _ideals(table: Table) -> Array | None:

@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
+import threading
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import gammaincinv, ndtr
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
 from decisolve.posteriors.density import read_densities
 from decisolve.posteriors.distribution import Distribution
+from decisolve.posteriors.families import Multivariate, read_family
 from decisolve.posteriors.reading import as_posterior
 from decisolve.posteriors.tabulated import Tabulated
-from decisolve.rules.factors import Coordinate
+from decisolve.rules.factors import Coordinate, Gaussian
 from decisolve.rules.grids import MAX_POINTS
-from decisolve.rules.sampling import Laws, Model
+from decisolve.rules.quasi_random import sobol
+from decisolve.rules.sampling import Laws, Model, multivariate_factor
 from decisolve.rules.thetas import Thetas, read_atoms
 
 # A discrete prior is followed this far down its log probability, so that surprising data still find it.
 _PRIOR_DEPTH = 700.0
-_TAILS = np.array([[1e-300, 1e-100, 1e-30, 1e-16, 1e-9, 1e-5, 1e-3]])
+_TAILS = np.array([[1e-16, 1e-9, 1e-5, 1e-3]])
+# Beyond those, quantiles are unreliable. Steps grow, or close in on an end, by these factors instead.
+_LEAPS = 2.0 ** (2 ** np.arange(7, -1, -1))
+_QUIET = threading.RLock()
+# A multivariate prior is replaced by this many draws; fewer will do if they are quasi-random, in a plane.
+_DRAWS, _FEW_DRAWS = 2**15, 2**13
 
 
 class Impossible(DecisionError):
@@ -39,10 +49,14 @@ class Impossible(DecisionError):
 
 @dataclass(frozen=True)
 class Atoms:
-    """A prior on finitely many thetas, with positive weights that sum to 1."""
+    """A prior on finitely many thetas, with positive weights that sum to 1.
+
+    If they were `drawn` to stand in for a distribution, each of `SCRAMBLINGS` equal runs of them does so too.
+    """
 
     thetas: Thetas
     weights: Array
+    drawn: bool = False
 
     @staticmethod
     def of(thetas: Thetas, weights: Array) -> Atoms:
@@ -82,18 +96,33 @@ class Continuous:
             max(np.nextafter(law.lower[0], np.inf), law.lower[0] + 1e-290, -1e60),
             min(np.nextafter(law.upper[0], -np.inf), law.upper[0] - 1e-290, 1e60),
         )
-        points = [self.thetas.array, law.landmarks()[0]]
+        sides = []
         for end, tail in zip(ends, (law.quantile(_TAILS)[0], law.upper_quantile(_TAILS)[0])):
-            steps = np.clip(np.append(end, tail[np.isfinite(tail)]), *ends)
-            # A failure among the last few, where the prior has real mass, is the user's to hear of.
-            while len(steps) > 3:
-                try:
-                    model.at(Thetas(np.append(steps, inner)))
-                    break
-                except (DecisionError, ArithmeticError):
-                    steps = steps[1:]
-            points.append(steps)
+            tail = tail[np.isfinite(tail)]
+            far = inner[0] + (tail[0] - inner[0]) * _LEAPS if abs(end) == 1e60 else end + (tail[0] - end) / _LEAPS
+            sides.append(np.clip([end, *far, *tail], *ends))
+        if not _is_defined(model, np.concatenate([*sides, inner])):
+            for side, steps in enumerate(sides):
+                # A failure among the last few, where the prior has real mass, is the user's to hear of.
+                while len(steps) > 3 and not _is_defined(model, np.append(steps, inner)):
+                    sides[side] = steps = steps[1:]
+        points = [self.thetas.array, law.landmarks()[0], *sides]
         return np.unique(np.clip(np.concatenate(points), *ends))
+
+    def quadrature(self, reach: Array, count: int, score: float) -> tuple[Atoms, Array]:
+        """About `count` atoms that stand in for the prior, and factors that reweight them to a coarser rule.
+
+        They are even in the normal score, up to `score`: there the trapezoid rule converges faster than any power.
+        """
+        scores = np.linspace(-score, score, count)
+        below, above = ndtr(scores[None, scores <= 0]), ndtr(-scores[None, scores > 0])
+        # SciPy warns of a few of these quantiles, and one that is off fails the check.
+        with _QUIET, warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            nodes = np.clip(np.append(self.law.quantile(below), self.law.upper_quantile(above)), reach[0], reach[-1])
+        scores, nodes = scores[np.isfinite(nodes)], nodes[np.isfinite(nodes)]
+        atoms = Atoms.of(Thetas(nodes), np.exp(-(scores**2) / 2))
+        kept = (np.arange(len(nodes)) % 2 == 0) & (np.abs(scores) < score - 0.75)
+        return atoms, kept / max(kept @ atoms.weights, 1e-300)
 
     def posteriors(self, model: Model, reach: Array, points: Array) -> Tabulated:
         """The posterior density at each of the flat data points."""
@@ -107,6 +136,14 @@ class Continuous:
         return read_densities(
             log_density, *(np.repeat(end, len(points)) for end in (self.law.lower, self.law.upper)), grid
         )
+
+
+def _is_defined(model: Model, thetas: Array) -> bool:
+    try:
+        model.at(Thetas(thetas))
+    except (DecisionError, ArithmeticError):
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -147,7 +184,12 @@ Prior = Atoms | Continuous
 
 def read_prior(prior: Any) -> Prior:
     """Read the `prior` argument of a public call."""
-    given = as_posterior(prior)
+    given = read_family(prior) or as_posterior(prior)
+    if isinstance(given, Multivariate):
+        if given.batch.size == 1:
+            draws = _draws(prior, given)
+            return Atoms(Thetas(draws), np.full(len(draws), 1 / len(draws)), drawn=True)
+        given = given.sample()
     if not isinstance(given, Distribution):
         return Atoms.of(*read_atoms(given))
     if given.size != 1:
@@ -164,6 +206,20 @@ def read_prior(prior: Any) -> Prior:
     values = factor.values(depth)
     whole = not (values % 1).any()
     return Atoms.of(Thetas(values[:, 0].astype(int if whole else float)), np.exp(factor.log_likelihood(values)[:, 0]))
+
+
+def _draws(prior: Any, family: Multivariate) -> Array:
+    """Seeded draws, which are quasi-random where the family is a known transform of uniforms."""
+    if type(prior).__name__ in ("dirichlet_frozen", "Dirichlet"):
+        shapes = np.array(prior.alpha if hasattr(prior, "alpha") else prior.concentration, dtype=np.float64).ravel()
+        levels = sobol(len(shapes), _FEW_DRAWS if len(shapes) <= 3 else _DRAWS)
+        gammas = np.maximum(gammaincinv(shapes, levels), 1e-300)
+        return gammas / gammas.sum(axis=1, keepdims=True)
+    factor = None if family.batch.shape else multivariate_factor(prior, family)
+    if isinstance(factor, Gaussian):
+        return factor.draw(sobol(factor.width, _FEW_DRAWS if factor.width <= 2 else _DRAWS)[None])[0]
+    draws = family.draws(_DRAWS).reshape(_DRAWS, *family.event_shape)
+    return draws if family.discrete else draws.astype(np.float64)
 
 
 def check_possible(laws: Laws, points: Array) -> None:

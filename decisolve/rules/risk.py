@@ -11,7 +11,6 @@ from scipy.special import ndtr
 
 from decisolve.arrays import Array
 from decisolve.blocks import map_blocks
-from decisolve.errors import DecisionError
 from decisolve.progress import progress
 from decisolve.rules.choices import Choice, Policy
 from decisolve.rules.factors import Coordinate
@@ -19,6 +18,7 @@ from decisolve.rules.functions import same_choices
 from decisolve.rules.grids import MAX_POINTS, Grid, Values
 from decisolve.rules.integration import integrate
 from decisolve.rules.policies import SEARCH_COST, cost_of
+from decisolve.rules.quasi_random import mean_and_error, uniforms
 from decisolve.rules.sampling import Laws, Model
 from decisolve.rules.scoring import Scorer, checked
 from decisolve.rules.shortcuts import Fitting, Remembering
@@ -26,13 +26,12 @@ from decisolve.rules.summaries import Summarised, Summary, summaries
 from decisolve.rules.thetas import Thetas
 from decisolve.spaces import Finite, Integers
 
-# Independent scramblings of the quasi-Monte Carlo points, whose disagreement gives the error.
-SCRAMBLINGS = 16
 # The error allowed to a panel, by the number of continuous dimensions.
 _TOLERANCES = {1: 1e-10, 2: 1e-8}
 _DEPTHS = (60.0, 200.0, 700.0)
 _FEW_POINTS = 4096
-_MAX_SOBOL_WIDTH = 21_200
+# A rule that does this much work at each point is worth sparing.
+_COSTLY = 256
 
 
 class RiskCurve:
@@ -65,7 +64,7 @@ class RiskCurve:
 
     def _spared(self, policy: Policy, laws: Laws) -> Policy:
         """A costly policy, solved as seldom as possible."""
-        if cost_of(policy) >= 256 and id(policy) not in self._remembered:
+        if cost_of(policy) >= _COSTLY and id(policy) not in self._remembered:
             factor, space = laws.factors[0], self.scorer.space
             self._remembered[id(policy)] = Remembering(policy)
             if (
@@ -74,7 +73,7 @@ class RiskCurve:
                 and not isinstance(space, Finite | Integers)
             ):
                 step = np.median(np.diff(factor.law.quantile(np.array([[0.001, 0.999]])), axis=1))
-                self._remembered[id(policy)] = Fitting(policy, space.shape, float(step))
+                self._remembered[id(policy)] = Fitting(policy, space.shape, float(step), self.scorer.loss.has_kinks)
         return self._remembered.get(id(policy), policy)
 
     def _summed(self, laws: Laws, policy: Policy, thetas: Thetas) -> Array:
@@ -86,7 +85,7 @@ class RiskCurve:
         for depth in _DEPTHS[1:]:
             if math.prod(factor.count_values(depth)[0] for factor in laws.expanded) > MAX_POINTS:
                 break
-            if cost_of(policy) > 256 or np.allclose(
+            if cost_of(policy) > _COSTLY or np.allclose(
                 self._summed_to(depth, laws.rows(rows), policy, thetas[rows]), risks[rows], rtol=1e-12, atol=0
             ):
                 break
@@ -147,10 +146,10 @@ class _Nested:
 
     def __init__(self, scorer: Scorer, laws: Laws, policy: Policy, thetas: Thetas) -> None:
         self.scorer, self.policy, self.thetas, self.factors = scorer, policy, thetas, laws.expanded
-        self.losses, self.tol = (
-            scorer.paired(thetas),
-            1e-6 if cost_of(policy) >= SEARCH_COST else _TOLERANCES[laws.continuous],
-        )
+        self.losses = scorer.paired(thetas)
+        self.tol = 1e-6 if cost_of(policy) >= SEARCH_COST else _TOLERANCES[laws.continuous]
+        # An action that is solved for has lost more digits than one from a formula.
+        self.ulps = 128.0 if cost_of(policy) >= _COSTLY else 2.0
         self.starts = np.cumsum([0] + [factor.width for factor in self.factors])
 
     def run(self) -> tuple[Array, Array]:
@@ -189,7 +188,7 @@ class _Nested:
             return self.losses(owners[rows], choice), self._jumps(owners[rows], choice)
 
         law = factor.law.rows(owners)
-        return integrate(law, outer, 10 * self.tol) if order[1:] else integrate(law, innermost, self.tol)
+        return integrate(law, outer, 10 * self.tol) if order[1:] else integrate(law, innermost, self.tol, self.ulps)
 
     def _jumps(self, owners: Array, choice: Choice) -> Array | None:
         """The panels in which the loss switches, which it may do and undo between two nodes."""
@@ -230,31 +229,3 @@ def reads_only(policy: Policy, summary: Summary, laws: Laws) -> bool:
             # The examples are degenerate, such as equal observations, and a rule need not be defined on them.
             return False
     return True
-
-
-def uniforms(width: int, cost: int) -> Array:
-    """Seeded Sobol points (count, width), one scrambling after another; fewer if each one `cost`s much."""
-    if width > _MAX_SOBOL_WIDTH:
-        raise DecisionError(
-            f"The data hold {width:,} numbers, and this rule reads more than a known summary of them; the limit is "
-            f"{_MAX_SOBOL_WIDTH:,}. Let sampling describe the summary that the rule reads."
-        )
-    return _sobol(width, int(np.clip(math.log2(min(2**22 / width, 2**26 / cost) / SCRAMBLINGS), 6, 14)))
-
-
-@functools.lru_cache(1)
-def _sobol(width: int, power: int) -> Array:
-    from scipy.stats import qmc
-
-    parts = [qmc.Sobol(width, rng=seed).random_base2(power) for seed in range(SCRAMBLINGS)]
-    points = np.concatenate(parts) + 2.0**-31
-    points.flags.writeable = False
-    return points
-
-
-def mean_and_error(values: Array) -> tuple[float, float]:
-    """The mean of values at `uniforms`, and its standard error."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        means = values.reshape(SCRAMBLINGS, -1).mean(axis=1)
-        mean, error = means.mean(), means.std(ddof=1) / math.sqrt(SCRAMBLINGS)
-    return float(mean), float(error) if np.isfinite(mean) else 0.0

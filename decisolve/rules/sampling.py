@@ -24,10 +24,14 @@ _Part = tuple[tuple[int, ...], list[Factor]]
 
 @dataclass(frozen=True)
 class Laws:
-    """The distribution of the data at each of some thetas: `n` independent copies of independent `factors`."""
+    """The distribution of the data at each of some thetas: `n` independent copies of independent `factors`.
+
+    They are `slow` if the user's function had to be called for each theta.
+    """
 
     factors: list[Factor]
     n: int = 1
+    slow: bool = False
 
     @property
     def size(self) -> int:
@@ -78,7 +82,16 @@ class Laws:
                 return lambda rows: reduce(
                     np.add, (table[at.ravel()[rows]] for table, (_, at) in zip(tables, distinct))
                 )
-        return lambda rows: np.array(self.log_density(points[None, rows]).T, order="C")
+
+        def block(rows: slice) -> Array:
+            parts = zip(self.factors, self.split(points[rows]))
+            logs = [factor.log_likelihood(part.reshape(-1, factor.width)) for factor, part in parts]
+            with np.errstate(invalid="ignore"):
+                total = reduce(np.add, logs)
+                total = total if self.n == 1 else total.reshape(-1, self.n, self.size).sum(axis=1)
+            return np.fmax(total, -np.inf, out=total)
+
+        return block
 
     def draw(self, uniforms: Array) -> Array:
         """The flat points (thetas, m, numbers) that uniforms of that shape stand for."""
@@ -123,14 +136,25 @@ class Sampling:
         discrete = tuple(all(factor.discrete for factor in factors) for _, factors in parts)
         self.layout = Layout(tuple(shape for shape, _ in parts), discrete, is_tuple, n)
         self._takes_arrays: bool | None = None
+        self._last: tuple[Thetas, list[Factor]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_last": None}
 
     def at(self, thetas: Thetas) -> Laws:
         """The laws of the data."""
         factors = self._at_once(thetas) if len(thetas) > 2 and self._takes_arrays is not False else None
-        if factors is None:
-            singles = [self._single(thetas.one(row)) for row in range(len(thetas))]
-            factors = [stack(list(column)) for column in zip(*_alike(singles))]
-        return Laws(factors, self.n or 1)
+        return Laws(factors or self._one_by_one(thetas), self.n or 1, slow=factors is None)
+
+    def _one_by_one(self, thetas: Thetas) -> list[Factor]:
+        # This is slow, and several steps of one call ask for the thetas of its prior.
+        if (last := self._last) is not None and last[0] is thetas:
+            return last[1]
+        singles = [self._single(thetas.one(row)) for row in range(len(thetas))]
+        factors = [stack(list(column)) for column in zip(*_alike(singles))]
+        if last is None or len(thetas) >= len(last[0]):
+            self._last = thetas, factors
+        return factors
 
     def _at_once(self, thetas: Thetas) -> list[Factor] | None:
         # With the thetas along the last axis, theta[0] and `a, b = theta` mean what they do for one.
@@ -195,7 +219,7 @@ def _read(given: Any, batch: tuple[tuple[int, ...], int] | None) -> _Part:
         return shape, [Coordinate(family.rows(place)) for place in places]
     if batch is not None or family.batch.shape:
         raise DecisionError("It returned a batch of multivariate distributions. Return a tuple of them instead.")
-    return family.event_shape, _multivariate(given, family)
+    return family.event_shape, [multivariate_factor(given, family)]
 
 
 def _stock_family(given: Any) -> tuple[str, dict[str, Any]] | None:
@@ -219,7 +243,8 @@ def _places(own: tuple[int, ...], batch: tuple[tuple[int, ...], int] | None) -> 
     return shape, places.reshape(-1, count)
 
 
-def _multivariate(given: Any, family: Multivariate) -> list[Factor]:
+def multivariate_factor(given: Any, family: Multivariate) -> Factor:
+    """One multivariate distribution, as `given` and as read."""
     kind = type(given).__name__
     with jax.enable_x64(True):
         if kind in ("multinomial_frozen", "MultinomialProbs", "MultinomialLogits"):
@@ -227,13 +252,13 @@ def _multivariate(given: Any, family: Multivariate) -> list[Factor]:
             shares = np.array(shares, dtype=np.float64)
             if not (shares.min() > -1e-12 and abs(shares.sum() - 1) < 1e-6):
                 raise DecisionError("The probabilities of a multinomial must be non-negative and sum to 1.")
-            return [Counts(np.array([float(trials)]), (np.maximum(shares, 0) / shares.sum())[None])]
+            return Counts(np.array([float(trials)]), (np.maximum(shares, 0) / shares.sum())[None])
         if kind in ("multivariate_normal_frozen", "MultivariateNormal"):
             means = np.array(given.mean, dtype=np.float64)
             covariance = np.array(given.cov if hasattr(given, "cov") else given.covariance_matrix, dtype=np.float64)
             if np.linalg.eigvalsh(covariance)[0] > 0:
-                return [Gaussian(means[None], np.linalg.cholesky(covariance)[None])]
-    return [Sampled(np.array([family], dtype=object))]
+                return Gaussian(means[None], np.linalg.cholesky(covariance)[None])
+    return Sampled(np.array([family], dtype=object))
 
 
 def _alike(singles: list[list[Factor]]) -> list[list[Factor]]:

@@ -123,6 +123,13 @@ class Scorer:
         objective = Objective(self.loss, thetas.shared, None, {})
         return self.options is None and objective.is_convex(Region.of(self.space, 1))
 
+    def is_smooth_and_convex(self) -> bool:
+        """Whether the loss is seen to have no kink or jump, even in theta, and any numerical action one optimum."""
+        actions = np.zeros((1, 1, *self.space.shape)) if self.options is None else self.options[:, None]
+        if not self.loss.traced or len(self.loss.switches(actions, self.examples.shared, {})):
+            return False
+        return self.options is not None or self.is_convex(self.examples)
+
     def _solve(self, objective: Callable[[slice], Objective], shape: tuple[int, ...], tol: float) -> Solution:
         region = Region.of(self.space, shape[0])
 

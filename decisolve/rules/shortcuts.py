@@ -13,7 +13,8 @@ from decisolve.rules.priors import Impossible
 _NODES = chebyshev.chebpts2(18)
 _COEFFICIENTS = np.linalg.inv(chebyshev.chebvander(_NODES, len(_NODES) - 1))
 _CHECKS = 6
-_TOL = 2e-9
+# An action is found less sharply where the loss has a kink, and no polynomial should follow that noise.
+_TOL, _ROUGH_TOL = 2e-9, 4e-7
 
 
 class Remembering:
@@ -39,8 +40,9 @@ class Fitting:
     The match is relative to how far the action moves over `step`, the scale of the data.
     """
 
-    def __init__(self, policy: Policy, shape: tuple[int, ...], step: float) -> None:
+    def __init__(self, policy: Policy, shape: tuple[int, ...], step: float, rough: bool) -> None:
         self.policy, self.cost, self.shape, self.step = Remembering(policy), cost_of(policy), shape, step
+        self.tol = _ROUGH_TOL if rough else _TOL
         self._fits: list[tuple[float, float, Array]] = []
 
     def __call__(self, points: Array) -> Choice:
@@ -77,7 +79,9 @@ class Fitting:
         for low, high, places, found in zip(lows[:, 0], highs[:, 0], checks, values):
             coefficients = _COEFFICIENTS @ found[: len(_NODES)]
             errors = np.vstack([coefficients[-3:], _value(places, low, high, coefficients) - found[len(_NODES) :]])
-            allowed = _TOL * np.ptp(found, axis=0) * min(1.0, self.step / (high - low)) + 1e-14 * np.abs(found).max()
+            allowed = (
+                self.tol * np.ptp(found, axis=0) * min(1.0, self.step / (high - low)) + 1e-14 * np.abs(found).max()
+            )
             fits.append((low, high, coefficients) if (np.abs(errors) <= allowed).all() else None)
         return fits
 

@@ -17,6 +17,8 @@ from decisolve.rules.sampling import Laws, Model
 from decisolve.rules.thetas import Thetas
 
 _MAX_CATEGORIES = 12
+# Equal observations are possible, but at a spread of exactly 0 the density of the spread is 0 at every theta.
+_LEAST_SPREAD = 1e-250
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def _gamma_mean(power: Any, shape: Any, unit: float = 1.0, uses: Any = (), fixed
     return _mean_of(
         ("loc", *uses),
         fixed,
-        lambda y, p: np.abs(y - p.loc) ** power(p),
+        lambda y, p: np.maximum(np.abs(y - p.loc) ** power(p), _LEAST_SPREAD),
         lambda s, p: p.loc + s ** (1 / power(p)),
         lambda p, n: ("gamma", {"a": n * shape(p), "scale": unit * p.scale ** power(p) / n}),
     )
@@ -93,7 +95,7 @@ _STATISTICS: dict[str | None, list[_Statistic]] = {
         _Statistic(
             (),
             (),
-            lambda y, p: np.column_stack([y.mean(axis=1), y.var(axis=1)]),
+            lambda y, p: np.column_stack([y.mean(axis=1), np.maximum(y.var(axis=1), _LEAST_SPREAD)]),
             lambda p, n: [
                 ("norm", {"loc": p.loc, "scale": p.scale / n**0.5}),
                 ("gamma", {"a": (n - 1) / 2, "scale": 2 * p.scale**2 / n}),

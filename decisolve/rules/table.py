@@ -65,6 +65,11 @@ def rounds(most: int) -> Iterator[int]:
             bar.update()
 
 
+def heaviest(prior: Array, count: int, least: float = 1e-13) -> Array:
+    """The rows of up to `count` of the largest weights, among those above the share `least` of the largest."""
+    return np.sort(np.argsort(-prior)[: min(count, (prior > least * prior.max()).sum())])
+
+
 def goal(tol: float, spread: float, value: float) -> float:
     """A gap that is within `tol` of both the loss's spread and the game's value, as far as rounding allows."""
     return max(tol / 4 * min(spread, max(abs(value), 1e-3 * spread)), 1e-13 * spread, 4e-15 * abs(value))
