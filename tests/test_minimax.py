@@ -196,3 +196,9 @@ def test_minimax_action(loss, thetas, actions, criterion, action, risk):
     decision = ds.minimax_action(loss, thetas, actions, criterion=criterion)
     assert decision.action == pytest.approx(action, abs=1e-4) and decision.risk == pytest.approx(risk, rel=1e-6)
     assert decision.gap <= 1e-6 * risk and decision.certified == (not isinstance(thetas, ds.Reals))
+
+
+def test_a_game_whose_worst_theta_leaves_no_choice_is_certified():
+    losses, chances = np.array([[3.0, 0.0, 2.0], [3.0, 1.0, 0.0]]), np.array([0.5, 0.2, 0.9])
+    m = ds.Problem(lambda a, k: losses[a, k], lambda k: stats.binom(2, chances[k]), [0, 1]).minimax(np.arange(3))
+    assert (m.risk, m.certified) == (pytest.approx(3), True)

@@ -21,7 +21,7 @@ from decisolve.rules.scoring import Scorer, average, weighted
 from decisolve.rules.search import worst_case
 from decisolve.rules.steps import around_steps
 from decisolve.rules.summaries import Summarised
-from decisolve.rules.thetas import Box, Thetas, product
+from decisolve.rules.thetas import Box, Thetas, grid_of
 from decisolve.spaces import Integers, Region
 
 # Risks this close, as a share of the regret at their theta, count as equal.
@@ -33,9 +33,9 @@ class Inquiry:
 
     def __init__(self, scorer: Scorer, model: Model, policy: Policy, domain: Thetas | Box) -> None:
         self.box = domain if isinstance(domain, Box) else None
-        thetas = domain.thetas(product(domain.axes())) if isinstance(domain, Box) else domain
+        thetas = grid_of(domain)
         self.scorer, self.thetas, self.curve = scorer, thetas, RiskCurve(scorer, model, policy)
-        self.game = game = Game(scorer, model, thetas, lambda thetas: np.zeros(len(thetas)), 1e-11)
+        self.game = game = Game(scorer, model, thetas, scorer.offset("risk"), 1e-11)
         self.risks, self.errors = self.curve(thetas)
         self.finite = np.isfinite(self.risks)
         try:

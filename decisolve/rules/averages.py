@@ -1,4 +1,11 @@
-"""Bayes risk and the value of data: the risk of a rule, averaged over a prior."""
+"""Bayes risk and the value of data: the risk of a rule, averaged over a prior.
+
+The methods, in the order that they are tried:
+
+1. One count that a tail of the prior makes huge: its first values are summed and the rest sampled.
+2. Data that can be summed or integrated at every theta: the risk curve is summed or integrated over the prior.
+3. Anything else: theta and the data are sampled together.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +19,7 @@ from decisolve.blocks import map_blocks
 from decisolve.decisions.integrated import solve_integrated
 from decisolve.errors import DecisionError
 from decisolve.rules.choices import Policy
-from decisolve.rules.factors import Coordinate
+from decisolve.rules.factors import TABLE_DEPTH, Coordinate
 from decisolve.rules.grids import MAX_POINTS
 from decisolve.rules.integration import integrate
 from decisolve.rules.policies import (
@@ -29,7 +36,7 @@ from decisolve.rules.quasi_random import SCRAMBLINGS, mean_and_error, uniforms
 from decisolve.rules.risk import RiskCurve
 from decisolve.rules.sampling import Laws, Model
 from decisolve.rules.scoring import Scorer, checked, weighted
-from decisolve.rules.summaries import Summarised, summaries
+from decisolve.rules.summaries import Summarised, sufficient_summary
 from decisolve.rules.thetas import Thetas
 from decisolve.spaces import Region
 
@@ -43,8 +50,8 @@ _HEAD = 2048
 
 def bayes_rule(scorer: Scorer, model: Model, prior: Prior) -> Policy:
     """The Bayes rule for `prior`, which reads only a sufficient statistic where one is known."""
-    found = summaries(model, model.at(prior.thetas), sufficient=True)
-    return Summarised(found[0], bayes_policy(scorer, found[0], prior)) if found else bayes_policy(scorer, model, prior)
+    summary = sufficient_summary(model, model.at(prior.thetas))
+    return Summarised(summary, bayes_policy(scorer, summary, prior)) if summary else bayes_policy(scorer, model, prior)
 
 
 def bayes_risk(scorer: Scorer, model: Model, policy: Policy, prior: Prior) -> tuple[float, float]:
@@ -125,7 +132,7 @@ def _over_long_counts(curve: RiskCurve, prior: Continuous) -> tuple[float, float
     atoms, ratios = prior.quadrature(prior.reach(model), 1025, 7.5)
     laws, values = model.at(atoms.thetas), first + np.arange(_HEAD, dtype=np.float64)[:, None]
     ends = laws.rows([0, -1])
-    if ends.factors[0].count_values(45.0)[1] <= (_HEAD if cost_of(policy) > 1 else MAX_POINTS):
+    if ends.factors[0].count_values(TABLE_DEPTH)[1] <= (_HEAD if cost_of(policy) > 1 else MAX_POINTS):
         return None
     risks = scorer.expected(policy(values), np.exp(laws.factors[0].log_likelihood(values)), atoms.thetas)
     thetas, points = _draw(model, prior, cost_of(policy))

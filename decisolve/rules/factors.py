@@ -15,6 +15,8 @@ from decisolve.posteriors.distribution import Distribution
 from decisolve.posteriors.families import Multivariate
 from decisolve.posteriors.scipy_families import Classic
 
+# Values whose log probability is below minus this at every theta are left out of a table.
+TABLE_DEPTH = 45.0
 # A finite support of up to this many values is summed whole.
 _WHOLE_SUPPORT = 2048
 # Families whose own formulas broadcast their arguments.

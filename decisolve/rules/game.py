@@ -9,16 +9,16 @@ import numpy as np
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
 from decisolve.rules.choices import Choice, Policy
-from decisolve.rules.grids import MAX_POINTS, Grid, data_grid, too_large
+from decisolve.rules.grids import MAX_POINTS, Grid, check_size, data_grid, too_large
 from decisolve.rules.mixing import Budget, mixed_play
 from decisolve.rules.newton import newton_play
 from decisolve.rules.sampling import Model
 from decisolve.rules.scoring import Offset, Scorer
 from decisolve.rules.search import grid_axes, peaks
 from decisolve.rules.steps import finer_cells
-from decisolve.rules.summaries import Summarised, summaries
+from decisolve.rules.summaries import Summarised, sufficient_summary
 from decisolve.rules.table import Play, Table
-from decisolve.rules.thetas import Box, Thetas, product
+from decisolve.rules.thetas import Box, Thetas, grid_of, product
 
 _MAX_ROUNDS = 30
 _FIRST_THETAS = 48
@@ -46,10 +46,13 @@ class Game:
     def __init__(self, scorer: Scorer, model: Model, domain: Thetas | Box, offset: Offset, tol: float) -> None:
         self.scorer, self.model, self.offset, self.tol, self.budget = scorer, model, offset, tol, Budget(scorer)
         self.box = domain if isinstance(domain, Box) else None
+        if self.box is not None and (coarse := model.at(grid_of(domain, coarse=True))).n == 1:
+            # Refining the grid for data that no table can hold would take seconds.
+            check_size(coarse)
         self.axes = [] if self.box is None else grid_axes(self.box, model)
         self.thetas = domain.thetas(product(self.axes)) if isinstance(domain, Box) else domain
         self.laws = self.full_laws = model.at(self.thetas)
-        self.summary = next(iter(summaries(model, self.laws, sufficient=True)), None)
+        self.summary = sufficient_summary(model, self.laws)
         if self.summary is not None:
             self.model, self.laws = self.summary, self.summary.of(self.laws)
         if self.laws.continuous > 2 or not all(factor.exact for factor in self.laws.factors):

@@ -12,14 +12,12 @@ from numpy.polynomial.legendre import leggauss
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
 from decisolve.posteriors.distribution import Distribution
-from decisolve.rules.factors import Coordinate, Factor
+from decisolve.rules.factors import TABLE_DEPTH, Coordinate, Factor
 from decisolve.rules.sampling import Laws
 
 # Entries of one likelihood table: 1 GiB of float64.
 MAX_TABLE = 2**27
 MAX_POINTS = 2**20
-# Values whose log probability is below minus this at every theta are left out of a table.
-TABLE_DEPTH = 45.0
 _MAX_PANELS = 2048
 _TEST_NODES, _TEST_WEIGHTS = leggauss(8)
 
@@ -148,12 +146,18 @@ def too_large(points: float, thetas: int) -> DecisionError:
     )
 
 
-def data_grid(laws: Laws, *, cells: bool, halvings: int = 0) -> Grid:
-    """A grid for the data of all `laws`, with cells or with nodes along each continuous factor."""
-    factors = laws.expanded
-    size = math.prod(factor.count_values(TABLE_DEPTH)[1] for factor in factors if factor.discrete)
+def check_size(laws: Laws) -> None:
+    """Refuse data whose discrete factors alone make the table too large."""
+    factors = [factor for factor in laws.expanded if factor.discrete and factor.exact]
+    size = math.prod(factor.count_values(TABLE_DEPTH)[1] for factor in factors)
     if size > MAX_POINTS or size * laws.size > MAX_TABLE:
         raise too_large(size, laws.size)
+
+
+def data_grid(laws: Laws, *, cells: bool, halvings: int = 0) -> Grid:
+    """A grid for the data of all `laws`, with cells or with nodes along each continuous factor."""
+    check_size(laws)
+    factors = laws.expanded
     alone = sum(not factor.discrete for factor in factors) == 1
     axes: list[Axis] = []
     for factor in factors:

@@ -18,7 +18,7 @@ from decisolve.posteriors.batch import Batch
 from decisolve.progress import progress
 from decisolve.rules.scoring import REALS, Scorer, as_single_space, checked
 from decisolve.rules.search import peaks
-from decisolve.rules.thetas import Box, Thetas, product, read_thetas
+from decisolve.rules.thetas import Box, Thetas, grid_of, read_thetas
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.route import solve
 from decisolve.solvers.solution import Solution
@@ -49,7 +49,7 @@ def minimax_action(loss: Callable[..., Any], thetas: Any, actions: Any = REALS, 
         4.0
     """
     domain = read_thetas(thetas)
-    grid = domain.thetas(product(domain.axes())) if isinstance(domain, Box) else domain
+    grid = grid_of(domain)
     scorer = Scorer(loss, as_single_space(actions), grid)
     nature = _Nature(scorer, grid, domain if isinstance(domain, Box) else None, criterion)
     solution = _exchange(scorer, nature) if scorer.options is None else _compare(scorer.options, nature)

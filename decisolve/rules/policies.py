@@ -20,7 +20,7 @@ from decisolve.rules.grids import Grid
 from decisolve.rules.priors import Atoms, Continuous, Impossible, Prior
 from decisolve.rules.sampling import Laws, Model
 from decisolve.rules.scoring import Scorer, best_option, weighted
-from decisolve.rules.summaries import Summarised
+from decisolve.rules.summaries import without_summary
 from decisolve.solvers.solution import Solution
 from decisolve.spaces import Region
 
@@ -233,4 +233,4 @@ class Lookup:
 
 def cost_of(policy: Policy) -> int:
     """The work that `policy` does for one data point, counted in atoms of a prior."""
-    return getattr(policy.inner if isinstance(policy, Summarised) else policy, "cost", 1)
+    return getattr(without_summary(policy), "cost", 1)

@@ -172,7 +172,9 @@ class Posterior(Tabulated):
     """The posterior density of a scalar theta. Every call that takes a posterior or a prior accepts it."""
 
     def __init__(self, found: Tabulated) -> None:
-        super().__init__(found._function, found.landmarks(), found.lower, found.upper, ())
+        # A batch of one becomes a single distribution, and keeps the mesh that was found for it.
+        vars(self).update(vars(found))
+        Distribution.__init__(self, (), found.lower[0], found.upper[0], discrete=False)
 
     def __repr__(self) -> str:
         low, median, high = self.rows(slice(1)).quantile(np.array([[0.025, 0.5, 0.975]]))[0]

@@ -26,8 +26,8 @@ from decisolve.rules.rule import Rule
 from decisolve.rules.sampling import Sampling
 from decisolve.rules.scoring import REALS, Scorer, as_single_space, check_tol
 from decisolve.rules.search import grid_axes, worst_case
-from decisolve.rules.summaries import summaries
-from decisolve.rules.thetas import Box, Thetas, is_one_theta, product, read_thetas
+from decisolve.rules.summaries import sufficient_summary
+from decisolve.rules.thetas import Box, Thetas, grid_of, is_one_theta, read_thetas
 from decisolve.threads import one_blas_thread
 
 
@@ -87,7 +87,7 @@ class Problem:
             return Draws(belief.thetas.values, weights=weights[0])
         reach = belief.reach(sampling)
         check_possible(sampling.at(Thetas(reach)), points)
-        summary = next(iter(summaries(sampling, sampling.at(belief.thetas), sufficient=True)), None)
+        summary = sufficient_summary(sampling, sampling.at(belief.thetas))
         if summary is None:
             return Posterior(belief.posteriors(sampling, reach, points))
         return Posterior(belief.posteriors(summary, belief.reach(summary), summary.values(points)))
@@ -120,7 +120,7 @@ class Problem:
     def worst_case(self, rule: Any, thetas: Any, *, criterion: str = "risk") -> WorstCase:
         """The largest risk or regret of a rule over an array or a bounded range of thetas, and where it is."""
         domain = read_thetas(thetas)
-        examples = _examples(domain)
+        examples = grid_of(domain, coarse=True)
         curve = self._curve(rule, examples)
         offset = curve.scorer.offset(criterion)
 
@@ -173,7 +173,7 @@ class Problem:
         """
         check_tol(tol)
         domain = read_thetas(thetas)
-        scorer, sampling = self._read(_examples(domain))
+        scorer, sampling = self._read(grid_of(domain, coarse=True))
         with one_blas_thread(), progress(None, "minimax"):
             game = Game(scorer, sampling, domain, scorer.offset(criterion), tol)
             outcome = solve_game(game)
@@ -208,7 +208,7 @@ class Problem:
     def admissibility(self, rule: Any, thetas: Any) -> Admissibility:
         """Whether some other rule is at least as good at each of `thetas` and better at one, with the evidence."""
         domain = read_thetas(thetas)
-        scorer, sampling = self._read(_examples(domain))
+        scorer, sampling = self._read(grid_of(domain, coarse=True))
         policy = self._policy(rule, scorer, sampling)
         with one_blas_thread(), progress(None, "admissibility"):
             inquiry = Inquiry(scorer, sampling, policy, domain)
@@ -235,10 +235,6 @@ class Problem:
         if isinstance(rule, Rule):
             return rule._policy_for(sampling.layout, scorer.space)
         return FunctionPolicy(rule, sampling.layout, scorer.space)
-
-
-def _examples(domain: Thetas | Box) -> Thetas:
-    return domain if isinstance(domain, Thetas) else domain.thetas(product(domain.axes(coarse=True)))
 
 
 def _as_draws(prior: Atoms, *, sort: bool = False) -> Draws:

@@ -73,7 +73,8 @@ class RiskCurve:
                 and not isinstance(space, Finite | Integers)
             ):
                 step = np.median(np.diff(factor.law.quantile(np.array([[0.001, 0.999]])), axis=1))
-                self._remembered[id(policy)] = Fitting(policy, space.shape, float(step), self.scorer.loss.has_kinks)
+                rough = self.scorer.loss.has_kinks or not self.scorer.loss.traced
+                self._remembered[id(policy)] = Fitting(policy, space.shape, float(step), rough)
         return self._remembered.get(id(policy), policy)
 
     def _summed(self, laws: Laws, policy: Policy, thetas: Thetas) -> Array:

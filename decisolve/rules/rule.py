@@ -24,7 +24,7 @@ from decisolve.rules.policies import Lookup
 from decisolve.rules.priors import Prior, check_possible
 from decisolve.rules.sampling import Laws, Sampling
 from decisolve.rules.scoring import Scorer
-from decisolve.rules.summaries import Summarised
+from decisolve.rules.summaries import without_summary
 from decisolve.rules.thetas import Thetas
 from decisolve.spaces import Finite, Space
 
@@ -142,7 +142,7 @@ class Rule(Result):
 
     @property
     def _lookup(self) -> Lookup | None:
-        policy = self._policy.inner if isinstance(self._policy, Summarised) else self._policy
+        policy = without_summary(self._policy)
         return policy if isinstance(policy, Lookup) else None
 
     @property

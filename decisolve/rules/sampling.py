@@ -15,7 +15,7 @@ from decisolve.arrays import Array, map_states
 from decisolve.errors import DecisionError
 from decisolve.posteriors.distribution import Distribution
 from decisolve.posteriors.families import Multivariate, named_family, read_family
-from decisolve.rules.factors import Coordinate, Counts, Factor, Gaussian, Sampled, stack
+from decisolve.rules.factors import TABLE_DEPTH, Coordinate, Counts, Factor, Gaussian, Sampled, stack
 from decisolve.rules.layout import Layout
 from decisolve.rules.thetas import Thetas
 
@@ -105,7 +105,7 @@ class Laws:
         """Whether the data can be integrated in at most two dimensions and summed over at most `limit` values."""
         if self.continuous > 2 or not all(factor.exact for factor in self.factors):
             return False
-        logs = [math.log(factor.count_values(45.0)[0]) for factor in self.factors if factor.discrete]
+        logs = [math.log(factor.count_values(TABLE_DEPTH)[0]) for factor in self.factors if factor.discrete]
         return self.n * sum(logs) + self.continuous * math.log(200) <= math.log(limit)
 
     def shifts(self) -> Array:

@@ -13,7 +13,7 @@ from decisolve.rules.priors import Impossible
 _NODES = chebyshev.chebpts2(18)
 _COEFFICIENTS = np.linalg.inv(chebyshev.chebvander(_NODES, len(_NODES) - 1))
 _CHECKS = 6
-# An action is found less sharply where the loss has a kink, and no polynomial should follow that noise.
+# An action is found less sharply for a kinked loss or a black box, and no polynomial should follow that noise.
 _TOL, _ROUGH_TOL = 2e-9, 4e-7
 
 

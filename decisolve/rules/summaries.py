@@ -12,7 +12,7 @@ import numpy as np
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
 from decisolve.rules.choices import Choice, Policy
-from decisolve.rules.factors import Coordinate, Counts, Factor
+from decisolve.rules.factors import TABLE_DEPTH, Coordinate, Counts, Factor
 from decisolve.rules.sampling import Laws, Model
 from decisolve.rules.thetas import Thetas
 
@@ -181,7 +181,7 @@ class _Tally:
     values: tuple[float, ...]
 
     def fits(self, factor: Factor) -> bool:
-        return _is_categorical(factor) and set(factor.values(45.0)[:, 0]) <= set(self.values)
+        return _is_categorical(factor) and set(factor.values(TABLE_DEPTH)[:, 0]) <= set(self.values)
 
     def is_sufficient(self, factor: Factor) -> bool:
         return True
@@ -198,7 +198,7 @@ class _Tally:
 
 
 def _is_categorical(factor: Factor) -> bool:
-    return isinstance(factor, Coordinate) and factor.discrete and factor.count_values(45.0)[1] <= _MAX_CATEGORIES
+    return isinstance(factor, Coordinate) and factor.discrete and factor.count_values(TABLE_DEPTH)[1] <= _MAX_CATEGORIES
 
 
 @dataclass(frozen=True)
@@ -267,6 +267,16 @@ def summaries(model: Model, laws: Laws, *, sufficient: bool) -> list[Summary]:
     return found
 
 
+def sufficient_summary(model: Model, laws: Laws) -> Summary | None:
+    """The shortest summary that loses nothing, if one is known."""
+    return next(iter(summaries(model, laws, sufficient=True)), None)
+
+
+def without_summary(policy: Policy) -> Policy:
+    """A policy as a function of the summary that it reads, if it has one."""
+    return policy.inner if isinstance(policy, Summarised) else policy
+
+
 def _offers(factor: Factor) -> list[_Known | _Tally]:
     if not isinstance(factor, Coordinate):
         return []
@@ -275,5 +285,5 @@ def _offers(factor: Factor) -> list[_Known | _Tally]:
         for number, statistic in enumerate(_STATISTICS.get(factor.family, []))
     ]
     if _is_categorical(factor):
-        offers.append(_Tally(tuple(factor.values(45.0)[:, 0].tolist())))
+        offers.append(_Tally(tuple(factor.values(TABLE_DEPTH)[:, 0].tolist())))
     return [offer for offer in offers if offer.fits(factor)]

@@ -101,6 +101,11 @@ class Box:
         return [np.unique(np.clip((low * (1 - steps) + high * (1 + steps)) / 2, low, high)) for low, high in ends]
 
 
+def grid_of(domain: Thetas | Box, *, coarse: bool = False) -> Thetas:
+    """The given thetas, or a grid over the given range."""
+    return domain if isinstance(domain, Thetas) else domain.thetas(product(domain.axes(coarse=coarse)))
+
+
 def product(axes: list[Array]) -> Array:
     """Every combination (points, axes) of the values along `axes`, the last varying fastest."""
     return np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, len(axes))
