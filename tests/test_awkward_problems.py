@@ -166,3 +166,21 @@ def test_a_plateau_in_the_units_of_the_state_is_not_certified_for_an_action_in_o
 def test_an_added_constant_does_not_blunt_the_risk_of_an_option():
     decision = ds.bayes_action(lambda a, x: np.sqrt(abs(a - x)) - 1e5, stats.norm(3, 1), [3.0, 9.0])
     assert decision.risk + 1e5 == pytest.approx(2**0.25 * special.gamma(0.75) / np.pi**0.5, rel=1e-7)
+
+
+def test_a_pole_inside_the_support_is_unbounded():
+    with pytest.raises(ds.Unbounded):
+        ds.bayes_action(lambda a, x: (a - 1 / x) ** 2, stats.norm(3, 1))
+
+
+def test_whole_draws_that_float64_would_merge_are_refused():
+    with pytest.raises(ds.DecisionError, match="offset"):
+        ds.bayes_action(ds.losses.squared, 2**60 + np.arange(5))
+
+
+def test_a_loss_that_repeats_unnoticed_is_answered_near_the_draws():
+    loss = lambda a, x: np.minimum(abs(a - x) % 24, 24 - abs(a - x) % 24)
+    draws = np.random.default_rng(0).normal(23, 2, 41) % 24
+    decision = ds.bayes_action(loss, draws)
+    assert abs(decision.action) < 1e4
+    assert decision.risk == pytest.approx(loss(draws[:, None], draws).mean(axis=1).min(), abs=1e-9)

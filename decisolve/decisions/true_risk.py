@@ -25,8 +25,9 @@ _PANELS_AT_ONCE = 2**12
 _DOUBLINGS = 2.0 ** np.arange(36)
 
 DIVERGES = (
-    "The expected loss is not finite: far into a tail the loss grows faster than the density falls (or past what "
-    "float64 can hold). Use a loss that grows more slowly, or a posterior with lighter or bounded tails."
+    "The expected loss is not finite: the loss has a pole where the posterior has mass, or far into a tail it grows "
+    "faster than the density falls (or past what float64 can hold). Use a loss that grows more slowly, or a posterior "
+    "with lighter or bounded tails."
 )
 
 

@@ -12,12 +12,12 @@ import numpy as np
 
 from decisolve.losses.primitives import Ops
 
-_ROOT_HALF_BITS = np.float64(0.5**0.5).view(np.int64)
+_ROOT_HALF_BITS = 0x3FE6A09E667F3BCD  # The bits of sqrt(1 / 2).
 
 
 def log(x: Any) -> Any:
     # x = m 2^k with m within a factor sqrt(2) of 1, where the series of 2 atanh((m - 1) / (m + 1)) converges quickly.
-    bits = jnp.asarray(x).view(np.int64)
+    bits: Any = jnp.asarray(x).view(np.int64)
     k = (bits - _ROOT_HALF_BITS) >> 52
     m = (bits - (k << 52)).view(np.float64)
     s = (m - 1) / (m + 1)
@@ -26,7 +26,7 @@ def log(x: Any) -> Any:
 
 
 def log1p(x: Any) -> Any:
-    small = x * _series([(-1) ** n / (n + 1) for n in range(9)], x)
+    small = x * _series([(-1.0) ** n / (n + 1) for n in range(9)], x)
     return jnp.where(jnp.abs(x) < 2**-6, small, log(1 + x))
 
 
@@ -44,7 +44,8 @@ def logcosh(x: Any) -> Any:
 
 
 def sinh(x: Any) -> Any:
-    grown, small = jnp.exp(jnp.abs(x)), x * _series([1 / math.factorial(n) for n in range(1, 13, 2)], x * x)
+    grown = jnp.exp(jnp.abs(x))
+    small = x * _series([1 / math.factorial(n) for n in range(1, 13, 2)], x * x)
     large = 0.5 * grown - 0.5 / grown
     return jnp.where(jnp.abs(x) < 0.25, small, jnp.where(x < 0, -large, large))
 
@@ -75,6 +76,13 @@ def _series(coefficients: list[float], x: Any) -> Any:
     return total
 
 
-FAST_OPS: Ops = {function.__name__: function for function in (log, log1p, expm1, cosh, logcosh, sinh, logaddexp)} | {
-    "pow": power
+FAST_OPS: Ops = {
+    "log": log,
+    "log1p": log1p,
+    "expm1": expm1,
+    "cosh": cosh,
+    "sinh": sinh,
+    "logcosh": logcosh,
+    "logaddexp": logaddexp,
+    "pow": power,
 }

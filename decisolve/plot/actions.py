@@ -61,7 +61,7 @@ def expected_loss(
         return _options(one_axes(ax), decision)
     landscape = Landscape(loss, posterior, space, params, decision)
     window = landscape.window() if limits is None else _as_limits(limits, dimensions(space))
-    sides = [_side(*ends, _POINTS[len(window)], isinstance(space, Integers)) for ends in window]
+    sides = [_side(low, high, _POINTS[len(window)], isinstance(space, Integers)) for low, high in window]
     return (_curve if len(sides) == 1 else _surface)(one_axes(ax), landscape, sides)
 
 

@@ -60,7 +60,8 @@ def _continuous_distribution(ax: Any, distribution: Distribution, found: Credibl
     bulk = distribution.quantile(np.linspace(_TAIL, 1 - _TAIL, _POINTS)[None])[0]
     low, high = _span(bulk, found)
     # Quantiles and the set's own pieces resolve a narrow mode that an even grid would step over.
-    pieces = np.linspace(*np.clip(found.intervals, low, high).T, _POINTS // 4).ravel()
+    starts, stops = np.clip(found.intervals, low, high).T
+    pieces = np.linspace(starts, stops, _POINTS // 4).ravel()
     x = np.unique(np.clip(np.concatenate([np.linspace(low, high, _POINTS), bulk, pieces]), low, high))
     density = np.exp(distribution.log_density(x[None])[0])
     top = np.quantile(np.exp(distribution.log_density(bulk[None])[0]), 0.9)
@@ -74,7 +75,7 @@ def _continuous_distribution(ax: Any, distribution: Distribution, found: Credibl
 def _discrete_distribution(ax: Any, distribution: Distribution, found: CredibleSet) -> Entries:
     whole = distribution.on_integers()
     ends = whole.quantile(np.array([[min(_TAIL, (1 - found.mass) / 2 or _TAIL), 1 - _TAIL]]))[0]
-    points = np.unique(np.linspace(*ends, 5 * _POINTS).round())
+    points = np.unique(np.linspace(ends[0], ends[1], 5 * _POINTS).round())
     points = np.union1d(points, whole.quantile(np.linspace(_TAIL, 1 - _TAIL, _POINTS)[None]))[None]
     return _masses(ax, distribution.from_integers(points)[0], np.exp(whole.log_density(points)[0]), found)
 

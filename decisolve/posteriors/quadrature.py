@@ -124,7 +124,7 @@ class _Integration:
             values = self._finite_part(mesh, raw)
             sizes = np.einsum("pn,pn->p", mesh.weights, np.abs(values))
             if turn == 0:
-                self._follow_tails(raw, mesh.total(sizes))
+                self._follow_tails(raw, first_size := mesh.total(sizes))
                 self._heed_barriers(raw)
                 first = mesh.total(np.einsum("pn,pn->p", mesh.weights, values))
                 allowed = _TOLERANCE * _scale(mesh, values, first)
@@ -156,6 +156,12 @@ class _Integration:
             mesh, source = mesh.pieces(panels, points)
             inherited = roughness[source]
             self.allowance -= np.bincount(mesh.owner, minlength=mesh.size)
+        # Cutting has closed in on a point, and a sliver there still holds a good share of the doubt: a pole.
+        sliver = mesh.right - mesh.left < 1e-9 * mesh.frame.span[mesh.owner]
+        pole = mesh.total(np.where(sliver, errors, 0.0)) > 0.05 * (np.abs(self.value) + first_size)
+        pole &= (self.infinite == 0) & (not mesh.frame.distribution.discrete)
+        self.diverges |= pole
+        self.infinite += np.where(pole, self.value * np.inf, 0.0)
         mean = origin + self.value / self.mass
         spread = sum(part.total(np.where(kept, _deviations(part, values, mean), 0.0)) for part, values, kept in parts)
         value = np.where(self.infinite == 0, mean, self.infinite)

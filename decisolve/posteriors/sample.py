@@ -114,6 +114,8 @@ class Sample:
         if isinstance(states, np.ndarray):
             if states.dtype.kind == "f" and name not in self.unchecked and not np.isfinite(states).all():
                 raise self._not_finite(name, states, rows)
+            if states.dtype.kind == "i" and name not in self.unchecked:
+                _check_exact(states)
             states.flags.writeable = False
         if self._is_shared(array):
             self._shared[name] = states
@@ -161,6 +163,17 @@ class Sample:
 
 
 _WEIGHTS = object()
+
+
+def _check_exact(states: Array) -> None:
+    if (
+        max(int(states.max()), -int(states.min())) > 2**53
+        and (states.astype(np.float64).astype(np.int64) != states).any()
+    ):
+        raise DecisionError(
+            "Some draws are whole numbers beyond 2**53, which float64 would round. Subtract a common offset, or "
+            "convert them with .astype(float) if the rounding does not matter."
+        )
 
 
 def _simplified(rows: slice | Array, size: int) -> slice | Array:

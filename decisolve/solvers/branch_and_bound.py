@@ -34,6 +34,9 @@ MAX_BOXES = {1: 30_000, 2: 600_000, 3: 1_500_000}
 MAX_EVALUATIONS = 3e9
 MAX_ROUNDS = 400
 
+# Near the posterior means within this many times its size.
+_NEAR = 100
+
 # A search that has made this many evaluations in NumPy has taken about as long as compiling would.
 MOST_IN_NUMPY = 4e6
 
@@ -51,21 +54,30 @@ def branch_and_bound(objective: Objective, region: Region, tol: float) -> Soluti
         groups = [(slice(start, start + step), None) for start in range(0, size, step)]  # type: ignore[misc]
     with np.errstate(all="ignore"):
         found = Solution.join([_Search(objective.rows(rows), region.rows(rows), fs).run(tol) for rows, fs in groups])
-    return _without_absorbed(found, objective, region, tol)
+    return _brought_nearer(found, objective, region, tol)
 
 
-def _without_absorbed(found: Solution, objective: Objective, region: Region, tol: float) -> Solution:
-    """So far out that `a - x` rounds to `a`, a low risk is an accident. Search nearer, and claim nothing."""
+def _brought_nearer(found: Solution, objective: Objective, region: Region, tol: float) -> Solution:
+    """Search again near the posterior, and claim nothing, where a far action may be an accident of rounding.
+
+    That is so if `a - x` rounds to `a` there, or if an unfinished search of a loss that repeats ended far away.
+    """
     centre, scale = objective.location
     reach = np.broadcast_to(np.abs(centre) + scale, len(found.risk)).reshape(-1, *[1] * len(region.space.shape))
-    far = (np.abs(found.action) > 1e14 * reach) & (np.abs(np.clip(0, region.lower, region.upper)) < 1e9 * reach)
-    rows = np.flatnonzero(far.reshape(len(far), -1).any(axis=1))
-    rows = rows[np.ptp(objective.rows(rows).losses(found.action[rows]), axis=1) == 0] if len(rows) else rows
-    if not len(rows) or not _reads_varied_states(objective):
+    distance = (np.abs(found.action) / reach).reshape(len(reach), -1).max(axis=1)
+    can_move = (np.abs(np.clip(0, region.lower, region.upper)) <= _NEAR * reach).reshape(len(reach), -1).all(axis=1)
+    rows = np.flatnonzero(can_move & (distance > np.where(found.certified(tol), 1e14, 2 * _NEAR)))
+    if not len(rows):
         return found
-    lower, upper = (np.clip(end, -1e9 * reach, 1e9 * reach)[rows] for end in (region.lower, region.upper))
-    nearer = branch_and_bound(objective.rows(rows), Region(region.space, lower, upper), tol)
-    found.risk[rows], found.lower_bound[rows] = np.inf, -np.inf
+    own = objective.rows(rows)
+    absorbed = (
+        (distance[rows] > 1e14) & (np.ptp(own.losses(found.action[rows]), axis=1) == 0) & _reads_varied_states(own)
+    )
+    lower, upper = (np.clip(end, -_NEAR * reach, _NEAR * reach)[rows] for end in (region.lower, region.upper))
+    nearer = branch_and_bound(own, Region(region.space, lower, upper), tol)
+    moved = absorbed | (nearer.risk <= found.risk[rows] + tol * nearer.spread)
+    rows, nearer = rows[moved], nearer.rows(moved)
+    found.risk[rows], found.lower_bound[rows] = np.inf, np.where(absorbed[moved], -np.inf, found.lower_bound[rows])
     return found.improved(rows, replace(nearer, lower_bound=found.lower_bound[rows]))
 
 

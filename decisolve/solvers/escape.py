@@ -55,6 +55,8 @@ def refuse_endless_descent(
 ) -> None:
     """Raise Unbounded if the risk is as low as `risks`, and still moving, far out in one of `boxes`."""
     loss = objective.traced
+    if loss.graph.action_ops & {"sin", "cos", "mod"}:
+        return  # A risk that repeats comes back to its least value, and is still moving there.
     outward = (boxes.hi == np.inf) * 1.0 - (boxes.lo == -np.inf)
     endless = np.flatnonzero(outward.any(axis=1))
     for box in endless[np.argsort(boxes.bound[endless])][: _MOST * len(risks)]:
