@@ -180,3 +180,16 @@ def test_order_statistics_of_many_samples_at_once():
     for rule in (np.median, lambda y: np.sort(y)[7], lambda y: np.quantile(y, 0.5)):
         value, error = problem.risk(rule, 1.0, return_error=True)
         assert abs(value - expected) < 4 * error < 1e-3
+
+
+def test_a_rule_with_branches_is_not_called_at_every_point():
+    calls = []
+
+    def positive_part(y):
+        calls.append(1)
+        return max(1 - 1 / (y @ y), 0) * y
+
+    problem = ds.Problem(lambda a, theta: np.sum((a - theta) ** 2), normal, ds.Reals(3))
+    value, error = problem.risk(positive_part, np.zeros((1, 3)), return_error=True)
+    assert abs(value[0] - stats.chi2(3).expect(lambda s: (s - 1) ** 2 / s, lb=1)) < 5 * error[0] < 1e-3
+    assert 0 < len(calls) < 1000

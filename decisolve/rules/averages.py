@@ -76,7 +76,7 @@ def _without_sampling(curve: RiskCurve, prior: Prior) -> tuple[float, float] | N
         return curve(Thetas(nodes.ravel()))[0].reshape(nodes.shape), None
 
     # Further into a heavy tail, the rounding of theta can exceed the spread of the data, and a risk is then noise.
-    value, error = integrate(prior.law, risks_at, 1e-9, tail=1e-11)
+    value, error = integrate(prior.law, risks_at, 1e-6 if cost_of(curve.policy) >= SEARCH_COST else 1e-9, tail=1e-11)
     return float(value[0]), float(error[0])
 
 

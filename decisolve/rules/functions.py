@@ -75,18 +75,19 @@ class FunctionPolicy:
     def _on_arrays(self, points: Array) -> Array:
         # With the points along the last axis, y[0] and `a, b = y` mean what they do for one.
         parts = [np.moveaxis(part, 0, -1) for part in self.layout.parts(points)]
-        return np.asarray(self._on_parts([part.view(_Samples) if part.ndim == 2 else part for part in parts]))
+        return np.asarray(self.function(self._as_y([p.view(_Samples) if p.ndim == 2 else p for p in parts])))
 
     def _through_trace(self, points: Array) -> Array:
         """A rule with `if`, or with sums over y, is traced as a loss is."""
         if self._traced is None:
             slots = [Slot(state_key(str(part)), shape) for part, shape in enumerate(self.layout.full_shapes)]
-            self._traced = TracedLoss(*trace(lambda given: self._on_parts([given[s.key] for s in slots]), slots), ())
+            call = lambda function, given: function(self._as_y([given[slot.key] for slot in slots]))
+            self._traced = TracedLoss(*trace(self.function, call, slots), ())
         states = {str(number): part[None] for number, part in enumerate(self.layout.parts(points))}
         return self._traced.run(self._traced.graph, np.zeros((1, 1)), states, {})[0][..., 0, :]
 
-    def _on_parts(self, parts: list[Any]) -> Any:
-        return self.function(tuple(parts) if self.layout.is_tuple else parts[0])
+    def _as_y(self, parts: list[Any]) -> Any:
+        return tuple(parts) if self.layout.is_tuple else parts[0]
 
     def _one_by_one(self, points: Array) -> Choice:
         results = list(map(self.function, self.layout.each(points)))

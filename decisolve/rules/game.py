@@ -123,7 +123,7 @@ class Game:
         """Solve the table, add the thetas at which its rule does worst and the cells it needs, and repeat."""
         first = table.first_rows(_FIRST_THETAS)
         working = first if start is None else np.union1d(first, _support(start.prior))
-        guess, best, stalled = start and start.choice, None, 0
+        guess, best, stalled = None if start is None else start.choice, None, 0
         for _ in range(_MAX_ROUNDS):
             known = len(table.thetas)
             least = np.zeros(known) if floor is None else np.append(floor, np.zeros(known - len(floor)))

@@ -76,7 +76,7 @@ def _by_newton(game: Game) -> Outcome | None:
     """On continuous data the table's quadrature is checked by adaptive integration, and made finer if it fails."""
     stage, halvings = game.smooth(), 0
     if stage is None or not game.laws.continuous:
-        return stage and Outcome(stage, policy_of(game, stage))
+        return None if stage is None else Outcome(stage, policy_of(game, stage))
     for last in (False, False, True):
         play = stage.play
         if play.gap > 1e-3 * play.spread:

@@ -9,7 +9,7 @@ from decisolve.errors import DecisionError, Unbounded
 from decisolve.rules.choices import Choice
 from decisolve.rules.interior import solve_mixed_game
 from decisolve.rules.scoring import Scorer, average, weighted
-from decisolve.rules.table import Play, Table, goal, heaviest, rounds
+from decisolve.rules.table import Play, Table, goal, heaviest
 from decisolve.spaces import Finite, Integers
 
 MAX_ROUNDS = 60
@@ -47,7 +47,7 @@ def mixed_play(table: Table, working: Array, tol: float, budget: Budget, floor: 
     is_quick = table.scorer.options is not None or (ideals is not None and table.scorer.is_convex(table.thetas))
     reply_cost = 0 if is_quick else 3e7 + 1e6 * len(reply)
     best, best_gap, stalled, offered = None, np.inf, 0, None
-    for _ in rounds(MAX_ROUNDS):
+    for _ in range(MAX_ROUNDS):
         pool = _candidates(table, pool, ideals if ideals is None or not is_quick else ideals[working], len(working))
         restricted = _Restricted(table, working, pool, floor, value, spread or 1.0)
         mixes, prior = restricted.solve(goal(tol * 1e-3, spread, value), offered)

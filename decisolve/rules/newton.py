@@ -8,7 +8,7 @@ from decisolve.arrays import Array
 from decisolve.rules.choices import Choice
 from decisolve.rules.interior import prior_step, reach
 from decisolve.rules.replies import Replies
-from decisolve.rules.table import Play, Table, goal, rounds
+from decisolve.rules.table import Play, Table, goal
 from decisolve.spaces import Reals
 
 _MAX_STEPS = 300
@@ -74,7 +74,7 @@ class _Climb:
     def run(self, tol: float) -> Array:
         """The least favourable prior. Other thetas join along the way, each time the gap has fallen well."""
         best, best_gap, stalled, checked = self.whole_prior, np.inf, 0, 0.03 * self.spread
-        for _ in rounds(_MAX_STEPS):
+        for _ in range(_MAX_STEPS):
             gap, target = self.reply.risks.max() - self.value, goal(tol / 50, self.spread, self.value)
             if gap <= max(checked / 20, target):
                 checked = gap
@@ -99,7 +99,7 @@ class _Climb:
         """The prior once the rule has stopped moving at data too unlikely to show in the gap; None if it does not."""
         self.run(tol)
         target = goal(tol / 50, self.spread, self.value)
-        for count in rounds(_MAX_SETTLING):
+        for count in range(_MAX_SETTLING):
             before = self.reply.actions
             if not self._advance(target, target, settling=True):
                 break

@@ -133,9 +133,8 @@ class Continuous:
         possible = (log_density(np.arange(len(points)), grid) > -np.inf).any(axis=1)
         if not possible.all():
             raise Impossible(points[~possible][0])
-        return read_densities(
-            log_density, *(np.repeat(end, len(points)) for end in (self.law.lower, self.law.upper)), grid
-        )
+        lower, upper = np.repeat(self.law.lower, len(points)), np.repeat(self.law.upper, len(points))
+        return read_densities(log_density, lower, upper, grid)
 
 
 def _is_defined(model: Model, thetas: Array) -> bool:

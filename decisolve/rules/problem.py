@@ -174,7 +174,7 @@ class Problem:
         check_tol(tol)
         domain = read_thetas(thetas)
         scorer, sampling = self._read(grid_of(domain, coarse=True))
-        with one_blas_thread(), progress(None, "minimax"):
+        with one_blas_thread():
             game = Game(scorer, sampling, domain, scorer.offset(criterion), tol)
             outcome = solve_game(game)
             prior = least_favourable(game, outcome.stage)
@@ -210,12 +210,14 @@ class Problem:
         domain = read_thetas(thetas)
         scorer, sampling = self._read(grid_of(domain, coarse=True))
         policy = self._policy(rule, scorer, sampling)
-        with one_blas_thread(), progress(None, "admissibility"):
+        with one_blas_thread():
             inquiry = Inquiry(scorer, sampling, policy, domain)
             verdict = inquiry.verdict()
         points = inquiry.thetas
-        if verdict is None or isinstance(verdict, Atoms):
-            return Admissibility(verdict and True, None, verdict and _as_draws(verdict), points.values)
+        if verdict is None:
+            return Admissibility(None, None, None, points.values)
+        if isinstance(verdict, Atoms):
+            return Admissibility(True, None, _as_draws(verdict), points.values)
         better = Rule(scorer, sampling, inquiry.game.on_data(verdict), None, points, "dominating")
         return Admissibility(False, better, None, points.values)
 

@@ -95,7 +95,8 @@ class Minimax(Result):
 
     def _table(self) -> Table:
         # Over a range, the prior's atoms lie between the thetas.
-        columns = {self.criterion: self.risks} | ({} if self.searched else _weights(self.prior, self.thetas))
+        columns: dict[str, Any] = {self.criterion: self.risks}
+        columns |= {} if self.searched else _weights(self.prior, self.thetas)
         columns |= {"lower_bound": self.lower_bound, "certified": self.certified}
         return _by_theta(self.thetas, columns, {"method": self.method})
 

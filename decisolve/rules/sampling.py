@@ -287,6 +287,8 @@ def _agree(factors: list[Factor], row: int, single: list[Factor]) -> bool:
         if one.family is not None:
             return all(math.isclose(many.parameters[k][row], v[0], rel_tol=1e-12) for k, v in one.parameters.items())
         marks = one.law.landmarks()
-        return np.allclose(many.law.rows([row]).log_density(marks), one.law.log_density(marks), rtol=1e-9, atol=1e-9)
+        return np.allclose(
+            many.law.rows(np.array([row])).log_density(marks), one.law.log_density(marks), rtol=1e-9, atol=1e-9
+        )
 
     return len(factors) == len(single) and all(map(same, factors, single))

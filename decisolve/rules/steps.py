@@ -27,7 +27,7 @@ def finer_cells(grid: Grid, table: Table, play: Play) -> Grid | None:
     masses = (table.probabilities @ play.prior)[lines] * (beside[:-1] | beside[1:])
     cells = 1 + np.flatnonzero(masses.max(axis=1)[1:-1] > _FINE_MASS)
     # A numerical action has many candidates in each cell, so its linear programs are far larger.
-    most = _MAX_CELLS if table.scorer.options is not None else max(500, 60_000 // np.count_nonzero(play.prior))
+    most = _MAX_CELLS if table.scorer.options is not None else max(500, 60_000 // int(np.count_nonzero(play.prior)))
     most = min(most, _MAX_CELLS, MAX_TABLE // len(table.thetas))
     room = most // lines.shape[1] - len(lines)
     if not len(cells) or room < len(cells) / 4:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.progress import progress
 from decisolve.rules.choices import Choice
 from decisolve.rules.scoring import Scorer, average, best_option, checked, weighted
 from decisolve.rules.thetas import Thetas
@@ -55,14 +53,6 @@ class Play:
     def goal(self, tol: float) -> float:
         """The gap to work towards."""
         return goal(tol, self.spread, self.bayes_risk)
-
-
-def rounds(most: int) -> Iterator[int]:
-    """Count the rounds of a search, keeping any progress bar alive."""
-    with progress(None, "rounds") as bar:
-        for number in range(most):
-            yield number
-            bar.update()
 
 
 def heaviest(prior: Array, count: int, least: float = 1e-13) -> Array:
