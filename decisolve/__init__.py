@@ -2,13 +2,13 @@
 
 from decisolve import losses, plot
 from decisolve.decisions.bayes_action import bayes_action
-from decisolve.decisions.credible import CredibleInterval, CredibleSet
 from decisolve.decisions.decision import Decision
-from decisolve.decisions.estimates import credible_interval, credible_set, posterior_mode
 from decisolve.decisions.information import evpi
 from decisolve.decisions.posterior_risk import posterior_risk
+from decisolve.decisions.sets.credible import CredibleInterval, CredibleSet
+from decisolve.decisions.sets.estimates import credible_interval, credible_set, posterior_mode
 from decisolve.errors import DecisionError, Infeasible, Unbounded
-from decisolve.posteriors.density import Density
+from decisolve.posteriors.distributions.density import Density
 from decisolve.posteriors.draws import Draws
 from decisolve.progress import show_progress
 from decisolve.rules.choices import Mix

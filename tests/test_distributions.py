@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import decisolve as ds
-from decisolve.posteriors.families import named_family, read_distribution, read_family
-from decisolve.posteriors.quadrature import expectation
+from decisolve.posteriors.distributions.families import named_family, read_distribution, read_family
+from decisolve.posteriors.distributions.quadrature import expectation
 
 
 def moments(given):

@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import decisolve as ds
+from decisolve.losses.analysis.ranges import Range, step_ranges
 from decisolve.losses.graph import ACTION
-from decisolve.losses.ranges import Range, step_ranges
 from decisolve.losses.reading import read_loss
 
 NAMES = {"np": np, "special": scipy.special}

@@ -11,8 +11,8 @@ import numpy as np
 
 from decisolve.arrays import Array, Params, leaves
 from decisolve.decisions.decision import Decision
-from decisolve.decisions.integrated import solve_integrated
-from decisolve.decisions.monte_carlo_error import action_error, option_errors, risk_error
+from decisolve.decisions.integration.integrated import solve_integrated
+from decisolve.decisions.monte_carlo.standard_errors import action_error, option_errors, risk_error
 from decisolve.decisions.problems import Problems
 from decisolve.errors import DecisionError
 from decisolve.losses.catalogue import zero_one
@@ -20,7 +20,7 @@ from decisolve.losses.loss import Loss
 from decisolve.losses.reading import agrees
 from decisolve.posteriors.atoms import Atoms
 from decisolve.posteriors.batch import Batch
-from decisolve.posteriors.distribution import Distribution
+from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.reading import as_posterior
 from decisolve.progress import progress
 from decisolve.solvers.objective import Objective

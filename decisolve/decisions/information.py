@@ -9,13 +9,13 @@ import numpy as np
 from decisolve.arrays import Array, Params, States, leaves, map_states, take_rows
 from decisolve.blocks import map_blocks
 from decisolve.decisions.bayes_action import solve_on_draws
-from decisolve.decisions.integrated import solve_integrated
+from decisolve.decisions.integration.integrated import solve_integrated
+from decisolve.decisions.integration.true_risk import TrueRisk
 from decisolve.decisions.problems import Problems
-from decisolve.decisions.true_risk import TrueRisk
 from decisolve.errors import Unbounded
 from decisolve.losses.loss import Loss
-from decisolve.posteriors.distribution import Distribution
-from decisolve.posteriors.quadrature import integrate
+from decisolve.posteriors.distributions.distribution import Distribution
+from decisolve.posteriors.distributions.quadrature import integrate
 from decisolve.posteriors.reading import as_posterior
 from decisolve.progress import progress
 from decisolve.solvers.objective import Objective

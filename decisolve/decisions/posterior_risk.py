@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.decisions.integrated import integrated_risk
+from decisolve.decisions.integration.integrated import integrated_risk
 from decisolve.decisions.problems import Problems
 from decisolve.errors import DecisionError
 from decisolve.posteriors.batch import Batch
-from decisolve.posteriors.distribution import Distribution
+from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.labels import is_instance
 from decisolve.posteriors.reading import as_posterior
 from decisolve.posteriors.sample import Sample

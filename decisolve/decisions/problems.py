@@ -14,7 +14,7 @@ from decisolve.errors import DecisionError
 from decisolve.losses.loss import Loss
 from decisolve.losses.reading import read_loss
 from decisolve.posteriors.batch import Batch, align
-from decisolve.posteriors.distribution import Distribution
+from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.sample import Sample
 from decisolve.posteriors.streaming import map_draws
 from decisolve.posteriors.variables import read_by

@@ -16,12 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from decisolve.arrays import Array, Params, States, leaves, map_states, take_rows
-from decisolve.losses.convexity import is_convex
+from decisolve.losses.analysis.convexity import is_convex
+from decisolve.losses.analysis.switches import switches
 from decisolve.losses.evaluation import evaluate, with_batch_axes
 from decisolve.losses.graph import ACTION, STATE, Graph
 from decisolve.losses.primitives import JUMPS, KINKS
 from decisolve.losses.slopes import differentiate, with_derivatives
-from decisolve.losses.switches import switches
 
 # NumPy runs a graph on pieces of about this many numbers, whose intermediate results stay in the cache.
 PIECE = 2**15

@@ -16,8 +16,8 @@ from decisolve.errors import DecisionError
 from decisolve.losses.black_box import BlackBox, Function, not_a_number
 from decisolve.losses.graph import ACTION, STATE, Untraceable
 from decisolve.losses.loss import Loss, NumberOptionLoss, OptionLoss, TracedLoss, named_states, param_key, state_key
-from decisolve.losses.stand_ins import with_own_arrays
-from decisolve.losses.tracing import Slot, trace
+from decisolve.losses.tracer.stand_ins import with_own_arrays
+from decisolve.losses.tracer.tracing import Slot, trace
 from decisolve.spaces import Finite, Integers, Intervals, Space
 
 PROBES = 6

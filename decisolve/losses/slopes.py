@@ -9,8 +9,8 @@ import numpy as np
 
 from decisolve.losses.evaluation import JAX, Backend, evaluate
 from decisolve.losses.graph import ACTION, CACHE_SIZE, Graph
-from decisolve.losses.jaxprs import replay
-from decisolve.losses.symbols import Recorder, Symbol, as_symbol
+from decisolve.losses.tracer.jaxprs import replay
+from decisolve.losses.tracer.symbols import Recorder, Symbol, as_symbol
 
 
 @lru_cache(CACHE_SIZE)

@@ -18,8 +18,8 @@ from decisolve.spaces import Finite, Integers, Intervals, Reals, Simplex, as_spa
 
 # Points along each axis, by the number of dimensions.
 _POINTS = {1: 401, 2: 61}
-_MOST_DOTS = 80
-_MOST_OPTIONS = 30
+_MAX_DOTS = 80
+_MAX_OPTIONS = 30
 
 
 def expected_loss(
@@ -69,7 +69,7 @@ def _curve(ax: Any, landscape: Landscape, sides: list[Array]) -> Any:
     decision, (best,), (side,) = landscape.decision, landscape.optimum, sides
     side = np.union1d(side, np.clip(best, side[0], side[-1]))
     whole = isinstance(landscape.space, Integers)
-    ax.plot(side, landscape.risks(side[:, None]), "o" if whole and len(side) <= _MOST_DOTS else "-", markersize=4)
+    ax.plot(side, landscape.risks(side[:, None]), "o" if whole and len(side) <= _MAX_DOTS else "-", markersize=4)
     ax.plot(best, decision.risk, "o", color=ACCENT, zorder=3)
     if whole:
         whole_ticks(ax.xaxis)
@@ -104,7 +104,7 @@ def _surface(ax: Any, landscape: Landscape, sides: list[Array]) -> Any:
 
 def _options(ax: Any, decision: Decision) -> Any:
     assert decision.options is not None
-    shown = np.sort(np.argsort(decision.risks, kind="stable")[:_MOST_OPTIONS])
+    shown = np.sort(np.argsort(decision.risks, kind="stable")[:_MAX_OPTIONS])
     risks = decision.risks[shown]
     # Dots rather than bars, because the zero of a loss is arbitrary.
     ax.plot(np.where(np.isfinite(risks), risks, np.nan), range(len(shown)), "o", color=MAIN)

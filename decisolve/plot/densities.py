@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from decisolve.arrays import Array, leaves
-from decisolve.decisions import estimates
-from decisolve.decisions.credible import CredibleSet
-from decisolve.decisions.sample_sets import density_of_atoms
+from decisolve.decisions.sets import estimates
+from decisolve.decisions.sets.credible import CredibleSet
+from decisolve.decisions.sets.sample_sets import density_of_atoms
 from decisolve.display.text import brief, number
 from decisolve.errors import DecisionError
 from decisolve.plot.canvas import ACCENT, MAIN, MUTED, legend, name_ticks, one_axes, whole_ticks
 from decisolve.posteriors.atoms import Atoms
-from decisolve.posteriors.distribution import Distribution
+from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.reading import as_posterior
 
 # The picture spans the set, and as much of each tail as holds all but this share of the posterior.

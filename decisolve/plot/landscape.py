@@ -14,9 +14,9 @@ import numpy as np
 from decisolve.arrays import Array
 from decisolve.constraints.feasible import FeasibleSet, feasible_set
 from decisolve.decisions.decision import Decision
-from decisolve.decisions.estimates import credible_interval
 from decisolve.decisions.posterior_risk import block_risks, posterior_risk
 from decisolve.decisions.problems import Problems
+from decisolve.decisions.sets.estimates import credible_interval
 from decisolve.errors import DecisionError
 from decisolve.posteriors.reading import as_posterior
 from decisolve.spaces import Integers, Intervals, Region, Simplex, Space

@@ -15,8 +15,8 @@ from decisolve.rules.thetas import Box, product, read_thetas
 
 # Points along each axis of a range, by the number of dimensions.
 _POINTS = {1: 201, 2: 41}
-_MOST_DOTS = 40
-_MOST_MIXED = 10
+_MAX_DOTS = 40
+_MAX_MIXED = 10
 
 
 def risk_curves(problem: Problem, rules: Any, thetas: Any, *, criterion: str = "risk", ax: Any = None) -> Any:
@@ -125,7 +125,7 @@ def _outputs(rule: Any, data: Any) -> tuple[str, list[tuple[str, Array]]]:
     else:
         shares, options = rule.probabilities(data), np.array(list(rule.options), dtype=object)
         used = np.flatnonzero(shares.max(axis=0) > 0)
-        if len(used) <= _MOST_MIXED or not all(isinstance(entry, int | float | np.number) for entry in options.flat):
+        if len(used) <= _MAX_MIXED or not all(isinstance(entry, int | float | np.number) for entry in options.flat):
             return "probability", [(brief(rule.options[index]), shares[:, index]) for index in used]
         label, actions = "mean action" if rule.randomized else "action", np.tensordot(shares, options.astype(float), 1)
     names, columns = _coordinates(actions, label, most=None)
@@ -141,7 +141,7 @@ def _curve(ax: Any, name: str, x: Array, y: Array, **style: Any) -> Any:
     elif x.dtype.kind in "iu":
         whole_ticks(ax.xaxis)
     order = np.argsort(x, kind="stable")
-    dots = {"marker": "o", "markersize": 4, "linestyle": ":"} if len(x) <= _MOST_DOTS else {}
+    dots = {"marker": "o", "markersize": 4, "linestyle": ":"} if len(x) <= _MAX_DOTS else {}
     return ax.plot(x[order], np.where(np.isfinite(y), y, np.nan)[order], **dots | style)[0]
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from decisolve.posteriors.distribution import Distribution
+from decisolve.posteriors.distributions.distribution import Distribution
+from decisolve.posteriors.distributions.families import read_distribution
 from decisolve.posteriors.draws import Draws, read_draws
-from decisolve.posteriors.families import read_distribution
 from decisolve.posteriors.sample import Sample
 
 

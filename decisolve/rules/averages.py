@@ -16,7 +16,7 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.blocks import map_blocks
-from decisolve.decisions.integrated import solve_integrated
+from decisolve.decisions.integration.integrated import solve_integrated
 from decisolve.errors import DecisionError
 from decisolve.rules.choices import Policy
 from decisolve.rules.factors import TABLE_DEPTH, Coordinate

@@ -11,9 +11,9 @@ import numpy as np
 from scipy.special import gammaln, ndtri, xlogy
 
 from decisolve.arrays import Array
-from decisolve.posteriors.distribution import Distribution
-from decisolve.posteriors.families import Multivariate
-from decisolve.posteriors.scipy_families import Classic
+from decisolve.posteriors.distributions.distribution import Distribution
+from decisolve.posteriors.distributions.families import Multivariate
+from decisolve.posteriors.distributions.scipy_families import Classic
 
 # Values whose log probability is below minus this at every theta are left out of a table.
 TABLE_DEPTH = 45.0

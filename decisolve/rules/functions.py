@@ -12,7 +12,7 @@ import numpy as np
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
 from decisolve.losses.loss import TracedLoss, state_key
-from decisolve.losses.tracing import Slot, trace
+from decisolve.losses.tracer.tracing import Slot, trace
 from decisolve.rules.choices import Choice, Mix
 from decisolve.rules.layout import Layout
 from decisolve.rules.sampling import Sampling

@@ -11,7 +11,7 @@ from numpy.polynomial.legendre import leggauss
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
-from decisolve.posteriors.distribution import Distribution
+from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.rules.factors import TABLE_DEPTH, Coordinate, Factor
 from decisolve.rules.sampling import Laws
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from decisolve.arrays import Array
-from decisolve.posteriors.distribution import Distribution
+from decisolve.posteriors.distributions.distribution import Distribution
 
 # From the distributions `rows` (panels,) and nodes (panels, nodes) to the values there, and to the panels that are
 # known to hold a jump, if any are.

@@ -11,10 +11,10 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.blocks import map_blocks
-from decisolve.decisions.integrated import solve_integrated
-from decisolve.decisions.true_risk import TrueRisk, defined
+from decisolve.decisions.integration.integrated import solve_integrated
+from decisolve.decisions.integration.true_risk import TrueRisk, defined
 from decisolve.errors import DecisionError, Unbounded
-from decisolve.posteriors.distribution import Distribution
+from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.rules.choices import Choice, Policy
 from decisolve.rules.grids import Grid
 from decisolve.rules.priors import Atoms, Continuous, Impossible, Prior

@@ -12,11 +12,11 @@ from scipy.special import gammaincinv, ndtr
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
-from decisolve.posteriors.density import read_densities
-from decisolve.posteriors.distribution import Distribution
-from decisolve.posteriors.families import Multivariate, read_family
+from decisolve.posteriors.distributions.density import read_densities
+from decisolve.posteriors.distributions.distribution import Distribution
+from decisolve.posteriors.distributions.families import Multivariate, read_family
+from decisolve.posteriors.distributions.tabulated import Tabulated
 from decisolve.posteriors.reading import as_posterior
-from decisolve.posteriors.tabulated import Tabulated
 from decisolve.rules.factors import Coordinate, Gaussian
 from decisolve.rules.grids import MAX_POINTS
 from decisolve.rules.quasi_random import sobol

@@ -13,8 +13,8 @@ import numpy as np
 
 from decisolve.arrays import Array, map_states
 from decisolve.errors import DecisionError
-from decisolve.posteriors.distribution import Distribution
-from decisolve.posteriors.families import Multivariate, named_family, read_family
+from decisolve.posteriors.distributions.distribution import Distribution
+from decisolve.posteriors.distributions.families import Multivariate, named_family, read_family
 from decisolve.rules.factors import TABLE_DEPTH, Coordinate, Counts, Factor, Gaussian, Sampled, stack
 from decisolve.rules.layout import Layout
 from decisolve.rules.thetas import Thetas

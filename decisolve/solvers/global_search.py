@@ -10,12 +10,12 @@ import numpy as np
 from decisolve.arrays import Array
 from decisolve.blocks import checkpoint
 from decisolve.constraints import FeasibleSet, feasible_sets
-from decisolve.solvers.bundle import EPSILON
-from decisolve.solvers.cutting_planes import draws_like_action
+from decisolve.solvers.convex.bundle import EPSILON
+from decisolve.solvers.convex.cutting_planes import draws_like_action
+from decisolve.solvers.convex.proximal import Metric, proximal_step
+from decisolve.solvers.convex.recession import FARTHEST
 from decisolve.solvers.failures import no_finite_risk, no_minimum
 from decisolve.solvers.objective import Objective
-from decisolve.solvers.proximal import Metric, proximal_step
-from decisolve.solvers.recession import FARTHEST
 from decisolve.solvers.solution import Solution
 from decisolve.spaces import Region
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from decisolve.arrays import Array, map_states
+from decisolve.losses.analysis.switches import degrees
 from decisolve.losses.graph import CACHE_SIZE, STATE, Graph
 from decisolve.losses.loss import named_states
 from decisolve.losses.primitives import JUMPS, KINKS
-from decisolve.losses.switches import degrees
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.solution import Solution
 from decisolve.spaces import Region

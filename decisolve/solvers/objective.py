@@ -12,11 +12,11 @@ import numpy as np
 
 from decisolve.arrays import Array, Params, States, leaves, map_states, take_rows
 from decisolve.blocks import BLOCK_NUMBERS, checkpoint
+from decisolve.losses.analysis.meeting import meeting_point
 from decisolve.losses.compiling import aligned_empty, call_compiled, padded_size
 from decisolve.losses.evaluation import evaluate
 from decisolve.losses.graph import ACTION, Graph
 from decisolve.losses.loss import Loss, TracedLoss, named_states
-from decisolve.losses.meeting import meeting_point
 from decisolve.losses.slopes import reverse_backend
 from decisolve.spaces import Finite, Integers, Region, Simplex
 

@@ -7,11 +7,11 @@ import scipy.linalg
 
 from decisolve.arrays import Array
 from decisolve.constraints.feasible import FeasibleSet
+from decisolve.losses.analysis.switches import degrees, offsets_to_switches, switches
 from decisolve.losses.graph import Untraceable
 from decisolve.losses.slopes import combine, differentiate
-from decisolve.losses.switches import degrees, offsets_to_switches, switches
-from decisolve.solvers.descent import descend
 from decisolve.solvers.objective import Objective
+from decisolve.solvers.scalar.descent import descend
 from decisolve.spaces import Integers, Region
 
 _EPS = np.finfo(np.float64).eps

@@ -8,21 +8,21 @@ from functools import partial
 import numpy as np
 
 from decisolve.constraints.feasible import feasible_sets
+from decisolve.losses.analysis.pieces import has_pieces
+from decisolve.losses.analysis.symmetries import split_offset
 from decisolve.losses.loss import TracedLoss
-from decisolve.losses.pieces import has_pieces
-from decisolve.losses.symmetries import split_offset
-from decisolve.solvers.branch_and_bound import MAX_DIMENSIONS, branch_and_bound
-from decisolve.solvers.chords import search_chords
-from decisolve.solvers.cutting_planes import solve_convex_vector
-from decisolve.solvers.descent import solve_convex_scalar
-from decisolve.solvers.entrywise import solve_entrywise, splits_by_entry
+from decisolve.solvers.branching.branch_and_bound import MAX_DIMENSIONS, branch_and_bound
+from decisolve.solvers.convex.cutting_planes import solve_convex_vector
+from decisolve.solvers.convex.entrywise import solve_entrywise, splits_by_entry
 from decisolve.solvers.enumeration import compare_options, count_integers, enumerate_integers
 from decisolve.solvers.global_search import search_globally
 from decisolve.solvers.interval_scan import read_charges, scan_intervals
-from decisolve.solvers.line_search import search_line
 from decisolve.solvers.objective import Objective
+from decisolve.solvers.scalar.chords import search_chords
+from decisolve.solvers.scalar.descent import solve_convex_scalar
+from decisolve.solvers.scalar.line_search import search_line
+from decisolve.solvers.scalar.sweep import MAX_SWEPT_DRAWS, sweep
 from decisolve.solvers.solution import Solution
-from decisolve.solvers.sweep import MAX_SWEPT_DRAWS, sweep
 from decisolve.spaces import Finite, Integers, Intervals, Reals, Region
 
 Method = Callable[[Objective, Region, float], Solution]

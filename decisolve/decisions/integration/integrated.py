@@ -1,0 +1,144 @@
+"""The Bayes action and the posterior risk for a block of problems under univariate distributions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from decisolve.arrays import Array, Params
+from decisolve.decisions.integration.refinement import Refinement
+from decisolve.decisions.integration.true_risk import DIVERGES, TrueRisk, defined
+from decisolve.errors import Unbounded
+from decisolve.losses.analysis.symmetries import split_offset
+from decisolve.losses.loss import TracedLoss
+from decisolve.losses.reading import agrees
+from decisolve.posteriors.distributions.distribution import Distribution
+from decisolve.posteriors.distributions.mesh import Mesh
+from decisolve.posteriors.distributions.panels import ORDER
+from decisolve.posteriors.distributions.quadrature import integrate
+from decisolve.solvers.solution import Solution
+from decisolve.spaces import Finite, Region, Space
+
+_MAX_NODES = 2**21
+# A discrete distribution is summed term by term if this many values hold nearly all of its mass.
+_MAX_TERMS = 2**18
+# With more options than this, the states at which the best one changes are placed only to about 1e-4 of the mass.
+_MAX_BORDERS = 64
+
+
+def solve_integrated(
+    function: Any, distribution: Distribution, params: Params, region: Region, tol: float
+) -> tuple[Solution, Array]:
+    """The solution of a block of problems, and the estimated error of its risks."""
+    for traced in (True, False):
+        true_risk = TrueRisk.read(function, region.space, distribution, params, traced)
+        results = [
+            _best_option(part, region.rows(rows))
+            if isinstance(region.space, Finite)
+            else _best_action(part, region.rows(rows), tol)
+            for rows, part in _groups(true_risk)
+        ]
+        solution = Solution.join([solution for solution, _ in results])
+        # A trace that the probes could not tell from the function may still differ where it matters.
+        if agrees(true_risk.loss, function, region.space, solution.action[0], true_risk.examples, params):
+            break
+    if reason := getattr(true_risk.loss, "reason", ""):
+        solution = replace(solution, method=f"{solution.method} (the loss is a black box: {reason})")
+    return solution, np.concatenate([error for _, error in results])
+
+
+def integrated_risk(function: Any, distribution: Distribution, params: Params, space: Space, actions: Array) -> Array:
+    """The risk of one action a problem."""
+    actions = np.broadcast_to(actions, (distribution.size, *space.shape))
+    for traced in (True, False):
+        true_risk = TrueRisk.read(function, space, distribution, params, traced)
+        if agrees(true_risk.loss, function, space, actions[0], true_risk.examples, params):
+            break
+    risks = np.empty(distribution.size)
+    for rows, part in _groups(true_risk):
+        # The switches of a list of options differ from one to the next.
+        kinds = actions[rows] if isinstance(space, Finite) else np.zeros(len(rows))
+        for alike in (np.flatnonzero(kinds == kind) for kind in np.unique(kinds)):
+            same, chosen = part.rows(alike), actions[rows[alike]]
+            integral = same.integral(chosen)
+            if integral.diverges.any() or same.outgrows_tails(chosen).any():
+                raise Unbounded(DIVERGES)
+            risks[rows[alike]] = defined(integral.value)
+    return risks
+
+
+def _groups(true_risk: TrueRisk) -> Iterator[tuple[Array, TrueRisk]]:
+    """Groups of problems, each small enough to hold its finest mesh in memory."""
+    mesh = true_risk.mesh
+    count = math.ceil(mesh.size * ORDER * (mesh.total(_terms(mesh)).max() + 128) / _MAX_NODES)
+    for rows in np.array_split(np.arange(mesh.size), min(mesh.size, count)):
+        part = true_risk if len(rows) == mesh.size else true_risk.rows(rows)
+        if true_risk.distribution.discrete:
+            part = replace(part, mesh=part.mesh.cut(*part.mesh.even_cuts(_terms(part.mesh))))
+        yield rows, part
+
+
+def _terms(mesh: Mesh) -> Array:
+    """Into how many pieces to cut each panel of a discrete mesh, so that every value that matters is a node."""
+    counts = np.where(mesh.masses > 1e-16, mesh.right - mesh.left, 0.0) * mesh.frame.distribution.discrete
+    # A heavy tail, or a very wide bulk, keeps its long panels.
+    few = (mesh.total(counts) <= _MAX_TERMS)[mesh.owner] | (counts <= 2**10)
+    return np.where(few, np.ceil(counts / ORDER), 1).clip(min=1).astype(np.intp)
+
+
+def _best_action(true_risk: TrueRisk, region: Region, tol: float) -> tuple[Solution, Array]:
+    """A constant added to the loss is set aside meanwhile, so that it does not blunt the integration."""
+    loss, offset = split_offset(true_risk.loss) if isinstance(true_risk.loss, TracedLoss) else (true_risk.loss, 0.0)
+    found, error = Refinement(replace(true_risk, loss=loss), region, tol).run()
+    risk = found.risk + offset
+    return replace(found, risk=risk, lower_bound=risk - (found.risk - found.lower_bound)), error
+
+
+def _best_option(true_risk: TrueRisk, region: Region) -> tuple[Solution, Array]:
+    each, options = np.arange(true_risk.mesh.size), np.arange(region.upper[0] + 1)[:, None]
+    integrals = (true_risk.integral(option) for option in options)
+    columns = [[integral.value, integral.error, integral.spread, integral.diverges] for integral in integrals]
+    risks, errors, spreads, diverges = np.transpose(columns, (1, 2, 0))
+    if ((diverges > 0) & ~(risks > 0)).any() or ((risks == np.inf).all(axis=1) & diverges.any(axis=1)).any():
+        raise Unbounded(DIVERGES)
+    least = defined(risks).min(axis=1, keepdims=True)
+    if not np.isfinite(least).all():
+        raise Unbounded("No option has a finite expected loss. Check where the loss is infinite, or add an option.")
+    errors, spreads = (np.where(np.isfinite(risks), part, 0.0) for part in (errors, spreads))
+    # Risks that agree to within their rounding are ties, which go to the first.
+    slack = 1e-12 * np.maximum(spreads, spreads[each, risks.argmin(axis=1), None]) + 1e-15 * np.abs(least)
+    best = (risks <= least + slack).argmax(axis=1)
+    # Only an option whose error could make it the best adds to the doubt.
+    doubt = (least - risks + errors).max(axis=1)
+    risk, spread = risks[each, best], spreads[each, best]
+    # A sure loss has no spread, and is measured against the nearest other option.
+    nearest = np.where(risks > least + slack, risks - least, np.inf).min(axis=1)
+    fallback = np.where(np.isfinite(nearest), nearest, np.maximum(spreads.max(axis=1), np.abs(risk)))
+    spread = np.where(spread > 1e-14 * np.abs(risk), spread, fallback)
+    method = "compared every option, by adaptive quadrature"
+    return Solution(best * 1.0, risk, least[:, 0], spread, method, risks, _chances(true_risk, options)), doubt
+
+
+def _chances(true_risk: TrueRisk, options: Array) -> Array:
+    """The probability that each option has the least loss."""
+
+    def winner(rows: Array, points: Array) -> Array:
+        found, least = np.zeros(points.shape), np.full(points.shape, np.inf)
+        for option in options:
+            losses = true_risk.losses(option, rows, points)
+            found[losses < least] = option
+            least = np.fmin(least, losses)
+        return found
+
+    if len(options) <= _MAX_BORDERS:
+        mesh, winners = integrate(true_risk.mesh.with_masses_below(1 / 16), winner).panels
+    else:
+        mesh = true_risk.mesh.with_masses_below(1 / 512)
+        winners = winner(mesh.owner, mesh.nodes)
+    cells = winners.astype(np.intp) + len(options) * mesh.owner[:, None]
+    wins = np.bincount(cells.ravel(), mesh.weights.ravel(), mesh.size * len(options)).reshape(mesh.size, -1)
+    return wins / wins.sum(axis=1, keepdims=True)

@@ -1,0 +1,1 @@
+"""How far a result would move with a fresh set of draws."""

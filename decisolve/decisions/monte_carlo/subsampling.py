@@ -1,0 +1,92 @@
+"""The Monte Carlo error of any action, from solving the problem again on subsamples of its draws."""
+
+import numpy as np
+
+from decisolve.arrays import Array, leaves, map_states
+from decisolve.blocks import map_blocks
+from decisolve.decisions.monte_carlo.serial import mean_error
+from decisolve.errors import DecisionError
+from decisolve.solvers.objective import Objective
+from decisolve.solvers.route import solve
+from decisolve.spaces import Integers, Region
+
+SUBSAMPLES = 64
+TOLERANCE = 1e-6
+
+
+def subsampling_error(objective: Objective, region: Region, action: Array, chains: int, *, linear: bool) -> Array:
+    """The standard errors of the `action` (*shape) of one problem.
+
+    Where the loss has slopes, most of an action's movement between subsamples is a linear function of theirs. That part
+    is measured on all the draws, which takes away most of the noise of a few subsamples. Pass `linear=False` if
+    the action is known to leap.
+    """
+    loss, weights, size = objective.loss, objective.weights, action.size
+    with np.errstate(all="ignore"):
+        if loss.traced and not loss.has_jumps:
+            slopes = loss.derivatives(action[None, None], objective.states, objective.params, 1)[1][0].reshape(-1, size)
+            slopes = slopes if weights is None else np.where(weights[0, :, None] > 0, slopes, 0)
+            slopes = slopes[:, np.isfinite(slopes).all(axis=0) & (np.ptp(slopes, axis=0) > 0)]
+        else:
+            slopes = np.empty((objective.count, 0))
+    series = slopes.T if slopes.size else objective.losses(action[None])
+    time = _correlation_time(series, weights, chains)
+    linear = linear and slopes.size > 0 and not isinstance(region.space, Integers)
+    repeats = 2 * slopes.shape[1] + SUBSAMPLES // 2 if linear else SUBSAMPLES
+    actions, picks, scale = subsample_actions(objective, region, repeats, time)
+    moves = actions.reshape(repeats, size) - action.reshape(size)
+    if not linear or np.isnan(moves).any():
+        return (scale * np.sqrt(np.mean(moves**2, axis=0))).reshape(action.shape)
+
+    means = np.array(
+        [np.average(slopes[pick], axis=0, weights=None if weights is None else weights[0, pick]) for pick in picks]
+    )
+    units = np.ptp(slopes, axis=0)
+    means, moves = (means - means.mean(axis=0)) / units, moves - moves.mean(axis=0)
+    response, _, rank, _ = np.linalg.lstsq(means, moves, rcond=1e-9)
+    explained = mean_error((slopes / units @ response).T, weights, chains) ** 2
+    freedom = repeats - 1 - rank
+    # The fitted response holds some of the remainder's noise, so less of the remainder is added.
+    remainder = scale**2 * ((moves - means @ response) ** 2).sum(axis=0) / freedom * (1 - rank / (freedom - 1))
+    return np.sqrt(explained + np.maximum(remainder, 0)).reshape(action.shape)
+
+
+def subsample_actions(
+    objective: Objective, region: Region, repeats: int, time: float = 1.0
+) -> tuple[Array, Array, float]:
+    """Solve one problem on random subsamples, which stray from all its draws as far as those stray from the posterior.
+
+    That takes half of the draws if they are independent, and fewer for a correlation `time` above 1.
+
+    Returns:
+        The action for each subsample, NaN where there is none; the draws in each; and the factor, near 1, by which to
+        multiply the actions' spread.
+    """
+    weights, count = objective.weights, objective.count
+    pool = np.arange(count) if weights is None else np.flatnonzero(weights[0])
+    size = max(1, round(len(pool) / (1 + time)))
+    random = np.random.default_rng(0)
+    picks = np.array([random.choice(pool, size, replace=False).astype(np.int32) for _ in range(repeats)])
+
+    def solve_block(block: slice) -> Array:
+        chosen = picks[block]
+        states = map_states(lambda leaf: leaf[0][chosen], objective.states)
+        kept = None if weights is None else weights[0][chosen] / weights[0][chosen].sum(axis=1, keepdims=True)
+        regions = region.rows(np.zeros(len(chosen), dtype=int))
+        try:
+            return solve(Objective(objective.loss, states, kept, objective.params), regions, TOLERANCE).action
+        except DecisionError:
+            return np.full(regions.lower.shape, np.nan)
+
+    cost = size * sum(leaf[0, 0].size for leaf in leaves(objective.states))
+    actions = np.concatenate(map_blocks(solve_block, repeats, cost, parallel=objective.loss.traced))
+    return actions, picks, np.sqrt(time * size / (len(pool) - size)) if len(pool) > size else np.nan
+
+
+def _correlation_time(series: Array, weights: Array | None, chains: int) -> float:
+    """The typical ratio of the variance of a mean of `series` to what it would be for independent draws."""
+    with np.errstate(all="ignore"):
+        ratios = (mean_error(series, weights, chains) / mean_error(series, weights, series.shape[1])) ** 2
+    time = float(np.median(ratios[ratios > 0])) if (ratios > 0).any() else 1.0
+    # Whole numbers keep down the variety of subsample sizes to compile for.
+    return max(1.0, float(round(time)))

@@ -1,0 +1,1 @@
+"""Modes, credible intervals and credible sets."""

@@ -1,0 +1,1 @@
+"""What a graph shows about a loss: its ranges, switches, convexity and other structure."""

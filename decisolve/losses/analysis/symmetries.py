@@ -1,0 +1,57 @@
+"""Changes that leave the best action where it is: a constant added to the loss, and a shift by its period."""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from decisolve.losses.analysis.switches import is_polynomial
+from decisolve.losses.evaluation import evaluate
+from decisolve.losses.graph import CONSTANT, subgraph
+from decisolve.losses.loss import TracedLoss
+from decisolve.losses.slopes import differentiate
+
+
+def split_offset(loss: TracedLoss) -> tuple[TracedLoss, float]:
+    """The loss without the constants that are added to it last, and their sum. A large one would drown a small gap."""
+    graph, index, offset = loss.graph, loss.graph.outputs[0], 0.0
+    while (step := graph.steps[index]).op in ("add", "sub"):
+        left, right = (
+            loss.constants.get(graph.steps[i].param) if graph.steps[i].op == "input" else None for i in step.args
+        )
+        if right is not None and np.isfinite(right):
+            index, offset = step.args[0], offset + (right if step.op == "add" else -right)
+        elif left is not None and np.isfinite(left) and step.op == "add":
+            index, offset = step.args[1], offset + left
+        else:
+            break
+    core = loss if index == graph.outputs[0] else TracedLoss(subgraph(graph, (index,)), loss.constants, loss.shape)
+    return core, float(offset)
+
+
+def period(loss: TracedLoss) -> float:
+    """A period of the loss in a scalar action that enters only through sin, cos and %; else inf."""
+    graph = loss.graph
+    if not graph.action_ops & {"sin", "cos", "mod"}:
+        return np.inf
+    periods, waiting = [], set(graph.outputs)
+    while waiting:
+        waiting.remove(index := max(waiting))
+        step = graph.steps[index]
+        if step.op == "input":
+            return np.inf
+        if step.op not in ("sin", "cos", "mod") or not is_polynomial(graph, step.args[0], 1):
+            waiting.update(i for i in step.args if graph.on_action[i])
+            continue
+        parts = differentiate(subgraph(graph, step.args[:1])), subgraph(graph, step.args[1:])
+        if not all(key.startswith(CONSTANT) for part in parts for key in part.inputs):
+            return np.inf
+        (rate,), lengths = (evaluate(part, loss.constants, 0) for part in parts)
+        with np.errstate(all="ignore"):
+            periods += np.abs((lengths or [2 * np.pi])[0] / rate).ravel().tolist()
+    if not all(0 < each < np.inf for each in periods):
+        return np.inf
+    ratios = [Fraction(each / periods[0]).limit_denominator(24) for each in periods]
+    if not all(math.isclose(ratio, each / periods[0], rel_tol=1e-14) for ratio, each in zip(ratios, periods)):
+        return np.inf
+    return periods[0] * math.lcm(*(ratio.numerator for ratio in ratios))

@@ -1,0 +1,1 @@
+"""Univariate distributions behind one interface, and quadrature over them."""

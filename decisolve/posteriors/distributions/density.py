@@ -1,0 +1,246 @@
+"""A posterior given by an unnormalised log density, and the search for where its mass lies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.errors import DecisionError
+from decisolve.posteriors.distributions.panels import ranges
+from decisolve.posteriors.distributions.roots import find_peaks, find_roots
+from decisolve.posteriors.distributions.tabulated import LogDensity, Tabulated
+
+_MAX_PEAKS = 256
+# Distances from a peak, in its widths, at which to look for the extent of its mass.
+_LADDER = 4.0 ** np.arange(110)
+
+
+class Density:
+    """A univariate posterior or prior, given by the logarithm of a density that need not be normalised.
+
+    The mass is found by a search over the whole range, so it may be narrow, far from 0 or in several modes.
+
+    Args:
+        log_density: A function of the state, written for one number or for arrays, with `math`, NumPy, SciPy or
+            `jax.numpy`. It returns -inf where the density is 0.
+        lower: The least possible state; none by default.
+        upper: The greatest possible state; none by default.
+        near: States where there may be mass. They are needed only for a spike that leaves no trace in the log
+            density around it.
+
+    Example:
+        `ds.Density(lambda p: 7 * np.log(p) + 3 * np.log1p(-p), lower=0, upper=1)` is Beta(8, 4).
+    """
+
+    def __init__(
+        self,
+        log_density: Callable[[Any], Any],
+        *,
+        lower: float | None = None,
+        upper: float | None = None,
+        near: Any = (),
+    ) -> None:
+        if not callable(log_density):
+            raise DecisionError("Density takes a function, the log of the density, such as lambda x: -x**2 / 2.")
+        self.log_density = log_density
+        self.lower, self.upper = _as_end(lower, -np.inf, "lower"), _as_end(upper, np.inf, "upper")
+        if not self.lower < self.upper:
+            raise DecisionError(f"A Density needs lower below upper, but got lower={lower} and upper={upper}.")
+        self.near = np.array(near, dtype=np.float64).ravel()
+
+    def __repr__(self) -> str:
+        name = getattr(self.log_density, "__name__", "...")
+        return f"Density({name}, lower={self.lower:g}, upper={self.upper:g})"
+
+
+def read_density(density: Density) -> Tabulated:
+    """Find the mass of a `Density`. Nothing is kept between calls, as its function may read something that changes."""
+    lower, upper = np.array([density.lower]), np.array([density.upper])
+    function = _ArrayFunction(density)
+    near = density.near[np.isfinite(density.near)]
+    # Where the density itself underflowed before its log was taken, only a fine search meets the mass.
+    for per_decade in (128, 4096, 65536) if function.takes_arrays else (64, 4096):
+        grid = _within(
+            np.concatenate([near, _search_grid(density.lower, density.upper, per_decade)])[None], lower, upper
+        )
+        values = function(grid)
+        if (values > -np.inf).any():
+            break
+    _check_undefined(function, grid[0], values[0])
+
+    def log_density(rows: Array, x: Array) -> Array:
+        return function(x)
+
+    landmarks = _landmarks(log_density, grid, values, lower, upper)
+    # A second look, evenly across the bulk, finds spikes that stand on a broader mode.
+    low, high = landmarks.min(), landmarks.max()
+    even = _within(np.r_[landmarks[0], np.linspace(low, high, 32 * min(per_decade, 128))][None], lower, upper)
+    grid, first = np.unique(np.hstack([grid, even]), return_index=True)
+    values = np.hstack([values, function(even)])[:, first]
+    return Tabulated(log_density, _landmarks(log_density, grid[None], values, lower, upper), lower, upper, ())
+
+
+def read_densities(log_density: LogDensity, lower: Array, upper: Array, grid: Array) -> Tabulated:
+    """A batch of unnormalised densities, searched only from `grid`.
+
+    Args:
+        log_density: Called with a problem for each row (r,) and points (r, n).
+        lower: (problems,), the ends of the supports.
+        upper: (problems,).
+        grid: (problems | 1, m) points. Each mode must show as a local maximum among them, however narrow it is.
+    """
+    grid = _within(grid, lower, upper)
+    with np.errstate(all="ignore"):
+        values = log_density(np.arange(len(lower)), grid)
+    return Tabulated(log_density, _landmarks(log_density, grid, values, lower, upper), lower, upper, (len(lower),))
+
+
+class _ArrayFunction:
+    """The user's log density as a function of arrays, in float64, with NaN outside its domain."""
+
+    def __init__(self, density: Density) -> None:
+        self.function, self.takes_arrays = density.log_density, False
+        grid = _search_grid(density.lower, density.upper, 1)
+        probes = grid[np.argsort(np.abs(np.abs(grid) - 0.7), kind="stable")[:7]]
+        probes = np.r_[probes, density.near[(density.near > density.lower) & (density.near < density.upper)][:4]]
+        one_by_one = self(probes)
+        # A function of one number may accept an array and still mean something else by it, such as a sum.
+        try:
+            with jax.enable_x64(True), np.errstate(all="ignore"):
+                at_once = np.asarray(self.function(probes.copy()), dtype=np.float64)
+                self.takes_arrays = at_once.shape == probes.shape and np.allclose(at_once, one_by_one, equal_nan=True)
+                self.takes_arrays &= np.shape(self.function(probes[:2].copy())) == (2,)
+                self._compiles = isinstance(self.function(probes.copy()), jax.Array)
+        except Exception:
+            self.takes_arrays = False
+
+    def __call__(self, x: Array) -> Array:
+        flat = x.ravel()
+        with jax.enable_x64(True), np.errstate(all="ignore"):
+            if not self.takes_arrays:
+                return np.array([self._at(point) for point in flat.tolist()]).reshape(x.shape)
+            # Chunks bound the memory of a function that broadcasts against data; jax compiles for each new length.
+            chunks = [flat[start : start + 2048] for start in range(0, len(flat), 2048)]
+            values = [self.function(np.resize(chunk, 2048 if self._compiles else len(chunk))) for chunk in chunks]
+            return np.concatenate([np.zeros(0), *values])[: len(flat)].reshape(x.shape)
+
+    def _at(self, point: float) -> float:
+        try:
+            value = self.function(point)
+        except (OverflowError, ZeroDivisionError):
+            return np.nan
+        except ValueError as error:
+            if not str(error).startswith(("math domain", "expected a")):
+                raise
+            # The math module raises where NumPy gives NaN, and also for the log of a density that has underflowed.
+            return np.nan
+        if np.size(value) != 1 or value is None:
+            raise DecisionError(f"log_density must return one number for one state, but returned {value!r}.")
+        return np.nan if isinstance(value, complex) else float(np.reshape(value, ()))
+
+
+def _as_end(value: Any, default: float, name: str) -> float:
+    try:
+        return default if value is None else float(value)
+    except (TypeError, ValueError):
+        raise DecisionError(f"{name} of a Density must be one number, but got {value!r}.") from None
+
+
+def _search_grid(lower: float, upper: float, per_decade: int) -> Array:
+    """Points at every order of magnitude from 0 and from each finite end; closest at those that states often have."""
+    powers = np.r_[np.arange(-30, -10, 0.25), np.arange(-10, 14, 1 / per_decade), np.arange(14, 30, 0.25)]
+    steps = np.r_[
+        10.0**powers, np.outer(10.0 ** np.arange(-11, 13), np.arange(10, 100 if per_decade > 1 else 0)).ravel()
+    ]
+    points = [np.zeros(1), steps, -steps, lower + steps[::4], upper - steps[::4]]
+    if np.isfinite(upper - lower):
+        points.append(np.linspace(lower, upper, 16 * per_decade))
+    grid = np.unique(np.concatenate(points))
+    return grid[(grid > lower) & (grid < upper)]
+
+
+def _within(grid: Array, lower: Array, upper: Array) -> Array:
+    """Rising points strictly inside each support, where a density with a pole at an end is still finite."""
+    first = np.maximum(np.nextafter(lower, np.inf), lower + 1e-290)
+    last = np.minimum(np.nextafter(upper, -np.inf), upper - 1e-290)
+    return np.sort(np.clip(grid, first[:, None], last[:, None]), axis=1)
+
+
+def _check_undefined(function: _ArrayFunction, grid: Array, values: Array) -> None:
+    """NaN counts as no mass only where the density has died away before it."""
+    undefined = np.isnan(values) | (values == np.inf)
+    # One such point alone is a pole, or a removable 0 / 0.
+    undefined &= np.r_[undefined[1:], False] | np.r_[False, undefined[:-1]]
+    (edges,) = np.nonzero(np.diff(undefined))
+    if not len(edges) or not np.isfinite(values).any():
+        return
+    signs = np.where(undefined, -1.0, 1.0)
+    defined = lambda rows, x: np.where(function(x) < np.inf, 1.0, -1.0)
+    left, right = find_roots(defined, grid[edges], grid[edges + 1], signs[edges], signs[edges + 1])
+    last = np.where(undefined[edges], right, left)
+    (alive,) = np.nonzero(function(last) > values[np.isfinite(values)].max() - 12)
+    if len(alive):
+        raise DecisionError(
+            f"log_density is NaN or +inf just beyond {last[alive[0]]:.6g}, where the density is not small. "
+            "Give Density lower and upper, or return -inf where the density is 0."
+        )
+
+
+def _landmarks(log_density: LogDensity, grid: Array, values: Array, lower: Array, upper: Array) -> Array:
+    """Each mode, and points at growing distances from it across the range that holds its mass."""
+
+    def finite(rows: Array, x: Array) -> Array:
+        heights = log_density(rows, x)
+        return np.where(heights < np.inf, heights, -np.inf)
+
+    with np.errstate(all="ignore"):
+        owner, left, right = _local_maxima(grid, np.where(values < np.inf, values, -np.inf))
+        peak, height, width = find_peaks(lambda rows, x: finite(owner[rows], x), left, right, drop=0.5)
+        width = np.maximum(width, 16 * np.spacing(np.abs(peak)))
+        distances = width[:, None] * np.r_[_LADDER, _LADDER]
+        points = peak[:, None] + distances * np.repeat([-1, 1], len(_LADDER))
+        inside = (points > lower[owner, None]) & (points < upper[owner, None]) & (np.abs(points) < 1e60)
+        points = np.where(inside, points, peak[:, None])
+        shares = np.where(inside, finite(owner, points) + np.log(distances), -np.inf)
+        mass = np.maximum(shares.max(axis=1), height + np.log(width))
+        best = np.full(len(grid), -np.inf)
+        np.maximum.at(best, owner, mass)
+        wanted = shares > mass[:, None] - 5
+    # The first step beyond the mass closes it off, and the nearest steps frame the peak itself.
+    wanted[:, 1:] |= wanted[:, :-1].copy()
+    wanted[:, [0, 1, len(_LADDER), len(_LADDER) + 1]] = True
+    wanted = np.c_[wanted & inside, np.ones(len(peak), dtype=bool)] & (mass >= best[owner] - 200)[:, None]
+    owner, points = owner[np.nonzero(wanted)[0]], np.c_[points, peak][wanted]
+    counts = np.bincount(owner, minlength=len(grid))
+    starts = np.cumsum(counts) - counts
+    return points[starts[:, None] + np.arange(counts.max()) * counts[:, None] // counts.max()]
+
+
+def _local_maxima(grid: Array, values: Array) -> tuple[Array, Array, Array]:
+    """The problem and the bracket of each local maximum that stands out from rounding error."""
+    if not (values > -np.inf).any(axis=1).all():
+        raise DecisionError(
+            "No state was found at which log_density is finite. Give Density lower and upper, or near, to say where "
+            "the mass is; and compute the logarithm directly (logpdf, logaddexp), as a density itself underflows."
+        )
+    padded = np.pad(values, ((0, 0), (1, 1)), constant_values=-np.inf)
+    before, after = padded[:, :-2], padded[:, 2:]
+    peaks = (values > before) & (values >= after) & (values - np.minimum(before, after) > 1e-11 * (1 + np.abs(values)))
+    peaks[np.arange(len(grid)), values.argmax(axis=1)] = True
+    owner, place = np.nonzero(peaks)
+    order = np.lexsort((-values[owner, place], owner))
+    counts = np.bincount(owner)
+    highest = order[ranges(np.cumsum(counts) - counts, np.minimum(counts, _MAX_PEAKS))]
+    owner, place = owner[highest], place[highest]
+    # Points of the grid may repeat, so the neighbours are the nearest that differ.
+    here = grid[owner, place]
+    below = np.where(np.diff(grid, axis=1, prepend=-np.inf) > 0, np.roll(grid, 1, axis=1), -np.inf)
+    above = np.where(np.diff(grid, axis=1, append=np.inf) > 0, np.roll(grid, -1, axis=1), np.inf)
+    below[:, 0], above[:, -1] = grid[:, 0], grid[:, -1]
+    left = np.maximum.accumulate(below, axis=1)[owner, place]
+    right = np.minimum.accumulate(above[:, ::-1], axis=1)[:, ::-1][owner, place]
+    return owner, np.minimum(left, here), np.maximum(right, here)

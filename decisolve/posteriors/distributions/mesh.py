@@ -1,0 +1,287 @@
+"""A batch of distributions as panels of weighted nodes, which can be cut wherever an integrand needs it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.errors import DecisionError
+from decisolve.posteriors.distributions.distribution import Distribution
+from decisolve.posteriors.distributions.panels import ORDER, continuous_rules, discrete_rules, ranges, remainder
+
+# Edges past the outermost landmark, and next to a finite end of the support, in spans of the landmarks.
+_TAIL = np.array([0.25, 0.6, 1, 1.5, 2.5, 4.5, 9, 25, 100, 1e3, 1e5, 1e8, 1e14, 1e25, 1e50, 1e90, 1e130])
+_END = np.array([1e-1, 1e-2, 1e-4, 1e-7, 1e-10, 1e-14, 1e-22, 1e-40, 1e-80, 1e-130])
+_DISCRETE_TAIL = 2.0 ** np.arange(-1, 50)
+_LEAST_LOG_DENSITY = -700.0
+# A sum of fewer terms than this is always taken term by term, as a rule of sixteen nodes would have negative weights.
+_FEW_TERMS = 256
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What the panels of each problem share. Each array is (problems,).
+
+    Attributes:
+        distribution: The distributions, on whole numbers if they are discrete.
+        center: A point in the bulk of the mass.
+        span: The width of that bulk.
+        first: Where the panels start. The mass beyond is extrapolated.
+        last: Where they stop.
+    """
+
+    distribution: Distribution
+    center: Array
+    span: Array
+    first: Array
+    last: Array
+
+    def rows(self, rows: Array) -> Frame:
+        """The frame of some of the problems."""
+        return Frame(
+            self.distribution.rows(rows), self.center[rows], self.span[rows], self.first[rows], self.last[rows]
+        )
+
+    def tail_anchor(self, side: int) -> Array:
+        """What distances are measured from in the lower (0) or upper (-1) tail."""
+        end = self.distribution.upper if side else self.distribution.lower
+        return np.where(np.isfinite(end), end, self.center)
+
+    def anchors(self, owner: Array, left: Array, right: Array) -> Array:
+        """For a panel that spans a wide range of distances from an end or from the bulk, that point; else NaN."""
+        center, span = self.center[owner], self.span[owner]
+        near = np.maximum(left - center, center - right)
+        anchor = np.where((near > span / 2) & (right - left > 2 * near), center, np.nan)
+        for end in (self.distribution.lower[owner], self.distribution.upper[owner]):
+            near = np.maximum(left - end, end - right)
+            anchor = np.where((near > 0) & (right - left > 2 * near), end, anchor)
+        return anchor
+
+    def panels(self, owner: Array, left: Array, right: Array) -> Mesh:
+        """Lay nodes on the given panels, and weigh them by the density."""
+        if self.distribution.discrete:
+            nodes, rules = discrete_rules(left, right)
+        else:
+            nodes, rules = continuous_rules(left, right, self.anchors(owner, left, right))
+        log_density = self.distribution.rows(owner).log_density(nodes)
+        # A pole has no mass of its own, and NaN comes from overflow far into a tail.
+        usable = (log_density > _LEAST_LOG_DENSITY) & (log_density < -_LEAST_LOG_DENSITY)
+        density = np.exp(np.where(usable, log_density, -np.inf))
+        rules *= density[:, None]
+        for side, edge, limit in ((0, left, self.first), (-1, right, self.last)):
+            (outer,) = np.nonzero((edge == limit[owner]) & (density[:, side] > 0))
+            if len(outer) and not self.distribution.discrete:
+                distances = np.abs(nodes[outer] - self.tail_anchor(side)[owner[outer], None])
+                values, other = density[outer], -1 - side
+                beyond = remainder(values[:, side], values[:, other], distances[:, side], distances[:, other])
+                beyond -= values[:, side] * np.abs(nodes[outer, side] - edge[outer])
+                rules[outer, 0, side] += np.where(values[:, other] > 0, beyond, 0.0)
+        return Mesh(self, owner, left, right, nodes, density, rules)
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Panels, each of which belongs to one problem. A whole mesh is in order of problem, then of position.
+
+    Attributes:
+        frame: The problems.
+        owner: (panels,), the problem of each panel.
+        left: (panels,), its start.
+        right: (panels,), its end, which a discrete panel leaves out.
+        nodes: (panels, 16).
+        density: (panels, 16), the density at the nodes.
+        rules: (panels, 3, 16): the weights, and two rules whose sums estimate their error.
+    """
+
+    frame: Frame
+    owner: Array
+    left: Array
+    right: Array
+    nodes: Array
+    density: Array
+    rules: Array
+
+    @staticmethod
+    def around(distribution: Distribution, landmarks: Array) -> Mesh:
+        """Panels between the landmarks, and on out to where the density vanishes or float64 ends."""
+        frame, edges = _edges(distribution, landmarks)
+        probes = np.minimum(edges, frame.last[:, None] - 1) if distribution.discrete else edges
+        heights = distribution.log_density(probes)
+        alive = heights > _LEAST_LOG_DENSITY
+        # A power tail stops at its last edge before underflow, from where the rest can be extrapolated.
+        fading = alive & (heights < _LEAST_LOG_DENSITY / 3) & (not distribution.discrete)
+        distances = np.where(fading, (edges - frame.center[:, None]) / frame.span[:, None], 0.0)
+        first = np.where(distances < -1e7, edges, np.inf).min(axis=1)
+        last = np.where(distances > 1e7, edges, -np.inf).max(axis=1)
+        frame = replace(
+            frame,
+            first=np.where(np.isfinite(first) & np.isinf(distribution.lower), first, frame.first),
+            last=np.where(np.isfinite(last) & np.isinf(distribution.upper), last, frame.last),
+        )
+        edges = np.clip(edges, frame.first[:, None], frame.last[:, None])
+        alive |= (edges >= landmarks.min(axis=1, keepdims=True)) & (edges <= landmarks.max(axis=1, keepdims=True))
+        after_first = np.logical_or.accumulate(alive, axis=1)[:, 1:]
+        before_last = np.logical_or.accumulate(alive[:, ::-1], axis=1)[:, :0:-1]
+        owner, place = np.nonzero(after_first & before_last & (edges[:, 1:] > edges[:, :-1]))
+        return _build(frame, owner, edges[owner, place], edges[owner, place + 1])[0]
+
+    @property
+    def size(self) -> int:
+        """The number of problems."""
+        return len(self.frame.center)
+
+    @property
+    def weights(self) -> Array:
+        """(panels, 16), the mass that each node stands for."""
+        return self.rules[:, 0]
+
+    @cached_property
+    def masses(self) -> Array:
+        """(panels,), the mass of each."""
+        return self.weights.sum(axis=1)
+
+    @cached_property
+    def starts(self) -> Array:
+        """(problems + 1,), where the panels of each problem start in a whole mesh."""
+        return np.searchsorted(self.owner, np.arange(self.size + 1))
+
+    @property
+    def divisible(self) -> Array:
+        """(panels,), whether cutting a panel could tell more."""
+        if self.frame.distribution.discrete:
+            return self.right - self.left > ORDER
+        return self.grain < 1 / 16
+
+    @cached_property
+    def grain(self) -> Array:
+        """(panels,), the gap between neighbouring floats as a share of the panel's width."""
+        return np.spacing(np.maximum(np.abs(self.left), np.abs(self.right))) / (self.right - self.left)
+
+    def total(self, values: Array) -> Array:
+        """The sum over each problem of one value a panel."""
+        return np.bincount(self.owner, values, self.size)
+
+    def take(self, panels: Array) -> Mesh:
+        """Some of the panels."""
+        return Mesh(self.frame, *(getattr(self, name)[panels] for name in _FIELDS))
+
+    def rows(self, rows: Array) -> Mesh:
+        """The whole mesh of some of the problems, which may repeat."""
+        counts = np.diff(self.starts)[rows]
+        part = self.take(ranges(self.starts[rows], counts))
+        return replace(part, frame=self.frame.rows(rows), owner=np.repeat(np.arange(len(rows)), counts))
+
+    def inside(self, panels: Array, shares: Array) -> Array:
+        """The points at `shares` of the way through each of `panels`, in the spacing of its nodes."""
+        left, right = self.left[panels], self.right[panels]
+        anchor = self.frame.anchors(self.owner[panels], left, right)
+        with np.errstate(all="ignore"):
+            bent = anchor + (left - anchor) * ((right - anchor) / (left - anchor)) ** shares
+        return np.where(np.isfinite(bent), bent, left + (right - left) * shares)
+
+    def even_cuts(self, pieces: Array) -> tuple[Array, Array]:
+        """The panels and points at which to cut, so that each panel falls into its number of `pieces`."""
+        panels = np.repeat(np.arange(len(pieces)), pieces - 1)
+        return panels, self.inside(panels, ranges(np.ones_like(pieces), pieces - 1) / pieces[panels])
+
+    def pieces(self, panels: Array, points: Array) -> tuple[Mesh, Array]:
+        """The pieces that cuts at `points` make of `panels`, and the panel that each came from."""
+        cut = np.unique(panels)
+        points = np.ceil(points) if self.frame.distribution.discrete else points
+        edges = np.concatenate(
+            [np.clip(points, self.left[panels], self.right[panels]), self.left[cut], self.right[cut]]
+        )
+        source = np.concatenate([panels, cut, cut])
+        order = np.lexsort((edges, source))
+        edges, source = edges[order], source[order]
+        (kept,) = np.nonzero((source[1:] == source[:-1]) & (edges[1:] > edges[:-1]))
+        mesh, built_from = _build(self.frame, self.owner[source[kept]], edges[kept], edges[kept + 1])
+        return mesh, source[kept][built_from]
+
+    def cut(self, panels: Array, points: Array) -> Mesh:
+        """The whole mesh, with `panels` cut at `points`."""
+        if not len(panels):
+            return self
+        whole = np.ones(len(self.owner), dtype=bool)
+        whole[panels] = False
+        return Mesh.join([self.take(whole), self.pieces(panels, points)[0]])[0]
+
+    def with_masses_below(self, most: float) -> Mesh:
+        """The whole mesh, cut so that no divisible panel holds much more than that mass."""
+        pieces = np.where(self.divisible, np.ceil(self.masses / most - 1e-9), 1)
+        return self.cut(*self.even_cuts(np.maximum(pieces, 1).astype(np.intp)))
+
+    def locate(self, owner: Array, values: Array, keys: Array) -> Array:
+        """For each value, the last panel of its problem whose rising `keys` are at most it; else the first panel."""
+        low, high = self.starts[owner], self.starts[owner + 1]
+        while (high - low > 1).any():
+            middle = (low + high) // 2
+            passed = keys[middle] <= values
+            low, high = np.where(passed, middle, low), np.where(passed, high, np.maximum(middle, low + 1))
+        return low
+
+    def table(self, values: Array, fill: Array | float, width: int | None = None) -> Array:
+        """Values of shape (panels, m) as (problems, width * m), with `fill` after each problem's last panel."""
+        table = np.empty((self.size, width or np.diff(self.starts).max(), values.shape[1]))
+        table[:] = np.reshape(fill, (-1, 1, 1))
+        table[self.owner, np.arange(len(self.owner)) - self.starts[self.owner]] = values
+        return table.reshape(self.size, -1)
+
+    @staticmethod
+    def join(parts: list[Mesh]) -> tuple[Mesh, Array]:
+        """Panels of one frame as a whole mesh, and the order in which they were taken."""
+        mesh = Mesh(parts[0].frame, *(np.concatenate([getattr(part, name) for part in parts]) for name in _FIELDS))
+        order = np.lexsort((mesh.left, mesh.owner))
+        return mesh.take(order), order
+
+
+_FIELDS = ("owner", "left", "right", "nodes", "density", "rules")
+
+
+def _build(frame: Frame, owner: Array, left: Array, right: Array) -> tuple[Mesh, Array]:
+    """Panels on the given stretches, and the stretch that each came from."""
+    if not frame.distribution.discrete:
+        return frame.panels(owner, left, right), np.arange(len(owner))
+    short = right - left < _FEW_TERMS
+    counts = np.where(short, np.ceil((right - left) / ORDER), 1).astype(np.intp)
+    source = np.repeat(np.arange(len(owner)), counts)
+    left = left[source] + ORDER * ranges(np.zeros_like(counts), counts)
+    right = np.where(short[source], np.minimum(left + ORDER, right[source]), right[source])
+    return frame.panels(owner[source], left, right), source
+
+
+def _edges(distribution: Distribution, landmarks: Array) -> tuple[Frame, Array]:
+    """The frame, and rising edges (problems, m), which may repeat."""
+    lower, upper = distribution.lower[:, None], distribution.upper[:, None]
+    landmarks = np.sort(landmarks, axis=1)
+    low, high, center = landmarks[:, :1], landmarks[:, -1:], landmarks[:, landmarks.shape[1] // 2]
+    if not np.isfinite(landmarks).all():
+        raise DecisionError("The distribution has no finite quantiles. Check that its parameters are valid and finite.")
+    if distribution.discrete:
+        span = np.maximum(high - low, 2.0 * ORDER)
+        first, last = np.maximum(lower, -(2.0**52)), np.minimum(upper + 1, 2.0**52)
+        edges = np.ceil(np.hstack([first, low - span * _DISCRETE_TAIL, landmarks, high + span * _DISCRETE_TAIL, last]))
+    else:
+        span = high - low
+        if not (span > 64 * np.spacing(np.abs(center[:, None]))).all():
+            raise DecisionError(
+                "The distribution is too narrow for float64 to tell its values apart. "
+                "Measure the state from a point near its center, or pass that one value as a draw."
+            )
+        reach = np.minimum(span, 1e170) * _TAIL
+        first = np.where(np.isfinite(lower), lower + _margin(lower, span), low - reach[:, -1:])
+        last = np.where(np.isfinite(upper), upper - _margin(upper, span), high + reach[:, -1:])
+        # An edge just inside the margin would leave a last panel too short to extrapolate from.
+        near = [np.where(span * _END > 4 * _margin(end, span), span * _END, 0.0) for end in (lower, upper)]
+        edges = np.hstack([lower + near[0], low - reach, landmarks, high + reach, upper - near[1], first, last])
+    edges = np.sort(np.clip(edges, first, last), axis=1)
+    return Frame(distribution, center, span[:, 0], first[:, 0], last[:, 0]), edges
+
+
+def _margin(end: Array, span: Array) -> Array:
+    """How near to a finite end the nodes go: as near as distances from it can still be told apart."""
+    gap = np.spacing(np.where(np.isfinite(end), np.abs(end), 0.0))
+    return np.maximum(np.clip(1e-10 * span, 4 * gap, 2**14 * gap), np.maximum(_END[-1] * span, 1e-290))

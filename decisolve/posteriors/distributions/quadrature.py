@@ -1,0 +1,284 @@
+"""Adaptive expectations over a batch of distributions, with an error estimate and a test for divergence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.errors import DecisionError
+from decisolve.posteriors.distributions.distribution import Distribution
+from decisolve.posteriors.distributions.mesh import Mesh
+from decisolve.posteriors.distributions.panels import ORDER, remainder
+from decisolve.posteriors.distributions.roots import find_roots
+
+# Called with a problem for each row (r,) and points (r, n). An integrand returns (r, n), and switches (m, r, n).
+Integrand = Callable[[Array, Array], Array]
+
+# The error allowed to one panel, relative to the size and to the spread of the integrand.
+_TOLERANCE = 2e-11
+# Less mass than this is far into a tail, where inf and NaN are put down to overflow in the integrand's formula.
+_NEGLIGIBLE_MASS = 1e-13
+# No cost is this large: an integrand that grows past it is on its way to overflow.
+_HUGE = 1e100
+# A density that stops after a node of less weight than this has underflowed, rather than ended.
+_UNDERFLOWING = 1e-150
+_EVEN = np.full(ORDER, 1 / ORDER)
+_MAX_ROUNDS = 60
+_MAX_PANELS = 2**15
+_MAX_PANELS_IN_ALL = 2**19
+
+
+@dataclass(frozen=True)
+class Integral:
+    """One expectation a problem. Each array is (problems,).
+
+    Attributes:
+        value: The expectation; inf or NaN if the integrand is so where there is mass, or if it diverges.
+        error: An estimate of its absolute error, which is usually far too cautious.
+        spread: The mean absolute deviation of the integrand.
+        diverges: Whether the tail's share does not die away, or overflows before it does.
+        refined: Whether the mesh had to be cut.
+    """
+
+    value: Array
+    error: Array
+    spread: Array
+    diverges: Array
+    refined: Array
+    _parts: list[tuple[Mesh, Array, Array]]
+
+    @cached_property
+    def panels(self) -> tuple[Mesh, Array]:
+        """The mesh that gave the result, and the integrand at its nodes, with 0 where that is not finite."""
+        mesh, order = Mesh.join([part.take(kept) for part, _, kept in self._parts])
+        return mesh, np.concatenate([values[kept] for _, values, kept in self._parts])[order]
+
+
+def resolve(distribution: Distribution, landmarks: Array) -> Mesh:
+    """A mesh that resolves a density, which need not be normalised."""
+    mesh = Mesh.around(distribution, landmarks)
+    if np.isfinite(mesh.masses).all() and (mesh.total(mesh.masses) > 0).all():
+        with np.errstate(all="ignore"):
+            integral = _Integration(mesh, lambda rows, x: np.ones(x.shape), None, centered=False).run()
+        if not integral.diverges.any():
+            return integral.panels[0] if integral.refined.any() else mesh
+    raise DecisionError(
+        "The density has infinite mass: it does not fall off fast enough towards an end of its range. "
+        "Give it lower and upper bounds, or a proper prior, and check that it is a log density."
+    )
+
+
+def mesh_of(distribution: Distribution) -> Mesh:
+    """A mesh that holds all the mass of a normalised distribution; of `on_integers()`, if it is discrete."""
+    distribution = distribution.on_integers()
+    mesh = resolve(distribution, distribution.landmarks())
+    if (np.abs(mesh.total(mesh.masses) - 1) > 1e-6).any() and not distribution.discrete:
+        tail = np.geomspace(1e-7, 2e-3, 20)
+        mesh = resolve(distribution, distribution.quantile(np.r_[tail, np.linspace(0.005, 0.995, 199), 1 - tail][None]))
+    found = mesh.total(mesh.masses)
+    if not (np.abs(found - 1) < 1e-3).all():
+        raise DecisionError(
+            f"The distribution's density integrates to {found[np.abs(found - 1).argmax()]:.6g} rather than 1. "
+            "Check its parameters; pass an unnormalised density as ds.Density."
+        )
+    return mesh
+
+
+def expectation(distribution: Distribution, function: Integrand, switches: Integrand | None = None) -> Integral:
+    """E[function(X)] for each problem. See `integrate`."""
+
+    def on_mesh(given: Integrand) -> Integrand:
+        return lambda rows, points: given(rows, distribution.rows(rows).from_integers(points))
+
+    return integrate(mesh_of(distribution), on_mesh(function), switches and on_mesh(switches))
+
+
+def integrate(mesh: Mesh, integrand: Integrand, switches: Integrand | None = None) -> Integral:
+    """The mean of `integrand` over each problem of a whole mesh, which is cut until each panel's error is small.
+
+    Panels are also cut wherever one of the `switches` changes sign. Without them, kinks and jumps are closed in on.
+    """
+    with np.errstate(all="ignore"):
+        return _Integration(mesh, integrand, switches, centered=True).run()
+
+
+class _Integration:
+    def __init__(self, mesh: Mesh, integrand: Integrand, switches: Integrand | None, centered: bool) -> None:
+        self.whole, self.integrand, self.switches, self.centered = mesh, integrand, switches, centered
+        self.value, self.error, self.mass = np.zeros((3, mesh.size))
+        # The sum of the values that are not finite, where they count.
+        self.infinite = np.zeros(mesh.size)
+        self.diverges = np.zeros(mesh.size, dtype=bool)
+        self.allowance = np.full(mesh.size, np.clip(_MAX_PANELS_IN_ALL // mesh.size, 2**9, _MAX_PANELS), dtype=float)
+
+    def run(self) -> Integral:
+        mesh, parts = self.whole, []
+        source, inherited = np.arange(len(mesh.owner)), np.full(len(mesh.owner), np.inf)
+        refined = np.zeros(mesh.size, dtype=bool)
+        for turn in range(_MAX_ROUNDS + 1):
+            raw = np.asarray(self.integrand(mesh.owner, mesh.nodes), dtype=np.float64)
+            values = self._finite_part(mesh, raw)
+            sizes = np.einsum("pn,pn->p", mesh.weights, np.abs(values))
+            if turn == 0:
+                self._follow_tails(raw, first_size := mesh.total(sizes))
+                self._heed_barriers(raw)
+                first = mesh.total(np.einsum("pn,pn->p", mesh.weights, values))
+                allowed = _TOLERANCE * _scale(mesh, values, first)
+                # Measuring from a first estimate of the mean keeps an added constant out of the error.
+                origin = first / mesh.total(mesh.masses) * self.centered
+            else:
+                # A narrow bump that the first nodes missed sets the scale once it is found.
+                allowed = np.fmax(allowed, 1e-2 * _TOLERANCE * np.abs(self.value))
+            sums = np.einsum("prn,pn->pr", mesh.rules, values - origin[mesh.owner, None])
+            errors = np.abs(sums[:, 1]) + np.abs(sums[:, 2])
+            rounding = np.clip(1e4 * mesh.grain**2, 1e-13, 1e-4)
+            rough = errors > np.maximum(allowed[mesh.owner], rounding * sizes)
+            # A kink or a jump spoils one piece of a panel. If all are as rough as it was, that is rounding error.
+            centered_sizes = np.einsum("pn,pn->p", mesh.weights, np.abs(values - origin[mesh.owner, None]))
+            roughness = errors / np.minimum(sizes, centered_sizes)
+            improved = np.bincount(source, ~(roughness > inherited / 20) | (roughness > 1e-5))
+            rough &= improved[source] > 0
+            live = (self.infinite == 0) & ~self.diverges & (self.allowance > 0) & (turn < _MAX_ROUNDS)
+            panels, points = self._cuts(mesh, rough, live[mesh.owner] & mesh.divisible)
+            kept = np.ones(len(mesh.owner), dtype=bool)
+            kept[panels] = False
+            parts.append((mesh, values, kept))
+            self.value += mesh.total(np.where(kept, sums[:, 0], 0.0))
+            self.error += mesh.total(np.where(kept, errors + 1e-16 * sizes, 0.0))
+            self.mass += mesh.total(mesh.masses * kept)
+            if not len(panels):
+                break
+            refined[mesh.owner[panels]] = True
+            mesh, source = mesh.pieces(panels, points)
+            inherited = roughness[source]
+            self.allowance -= np.bincount(mesh.owner, minlength=mesh.size)
+        # Cutting has closed in on a point, and a sliver there still holds a good share of the doubt: a pole.
+        sliver = mesh.right - mesh.left < 1e-9 * mesh.frame.span[mesh.owner]
+        pole = mesh.total(np.where(sliver, errors, 0.0)) > 0.05 * (np.abs(self.value) + first_size)
+        pole &= (self.infinite == 0) & (not mesh.frame.distribution.discrete)
+        self.diverges |= pole
+        self.infinite += np.where(pole, self.value * np.inf, 0.0)
+        mean = origin + self.value / self.mass
+        spread = sum(part.total(np.where(kept, _deviations(part, values, mean), 0.0)) for part, values, kept in parts)
+        value = np.where(self.infinite == 0, mean, self.infinite)
+        return Integral(value, self.error / self.mass, spread / self.mass, self.diverges, refined, parts)
+
+    def _finite_part(self, mesh: Mesh, raw: Array) -> Array:
+        finite = np.isfinite(raw)
+        if finite.all():
+            return raw
+        exact = mesh.frame.distribution.discrete & np.isfinite(mesh.frame.distribution.upper[mesh.owner, None])
+        counts = ~finite & (mesh.weights > np.where(exact, 0.0, _NEGLIGIBLE_MASS))
+        self.infinite += mesh.total(np.where(counts, raw, 0.0).sum(axis=1))
+        return np.where(finite, raw, 0.0)
+
+    def _follow_tails(self, raw: Array, size: Array) -> None:
+        """Extrapolate past the outermost nodes at which both the density and the integrand are in range."""
+        mesh = self.whole
+        raw, nodes, density, weights = raw.ravel(), mesh.nodes.ravel(), mesh.density.ravel(), mesh.weights.ravel()
+        (usable,) = np.nonzero(np.isfinite(raw) & (weights > 0))
+        if not len(usable):
+            return
+        bounds = np.searchsorted(usable, mesh.starts * ORDER)
+        for side, place, inwards in ((0, bounds[:-1], 1), (-1, bounds[1:] - 1, -1)):
+            outer, inner, check = (usable.take(place + steps * inwards, mode="clip") for steps in (0, 3, 12))
+            at_limit = outer == (mesh.starts[1:] * ORDER - 1 if side else mesh.starts[:-1] * ORDER)
+            overflows = ~at_limit & ~np.isfinite(raw.take(outer - inwards, mode="clip"))
+            # Otherwise the density stops short, and nothing lies beyond.
+            goes_on = (at_limit | overflows | (weights[outer] < _UNDERFLOWING)) & (np.diff(bounds) > 3)
+            if mesh.frame.distribution.discrete:
+                goes_on &= np.isinf(mesh.frame.distribution.upper if side else mesh.frame.distribution.lower)
+            anchor = mesh.frame.tail_anchor(side)
+            distances = np.abs(nodes[outer] - anchor), np.abs(nodes[inner] - anchor)
+            beyond = remainder(raw[outer] * density[outer], raw[inner] * density[inner], *distances)
+            huge = (np.abs(raw[outer]) > _HUGE) & (np.abs(raw[outer]) > np.abs(raw[inner]))
+            matters = np.abs(raw[outer]) * density[outer] * distances[0] > 1e-9 * size
+            diverges = goes_on & ~np.isfinite(beyond) & (huge | (matters & (self.infinite == 0)))
+            self.diverges |= diverges
+            self.infinite += np.where(diverges, raw[outer] * np.inf, 0.0)
+            # The outermost weight of a continuous mesh already holds the mass beyond it.
+            held = remainder(density[outer], density[inner], *distances) * (not mesh.frame.distribution.discrete)
+            extra = beyond - np.where(at_limit, raw[outer] * held, 0.0)
+            extra = np.where(goes_on & np.isfinite(extra), extra, 0.0)
+            self.value += np.where(at_limit, extra, 0.0)
+            # A true power law gives the same remainder through any two nodes.
+            other = remainder(
+                raw[outer] * density[outer], raw[check] * density[check], distances[0], np.abs(nodes[check] - anchor)
+            )
+            self.error += np.fmin(np.abs(extra), np.where(at_limit, 10 * np.abs(other - beyond), np.inf))
+
+    def _heed_barriers(self, raw: Array) -> None:
+        """An infinite value that a switch turns on is meant, however little mass it has."""
+        mesh = self.whole
+        if self.switches is None or not np.isinf(raw).any():
+            return
+        signs = np.sign(self.switches(mesh.owner, mesh.nodes)).reshape(-1, raw.size)
+        raw, weights, owner = raw.ravel(), mesh.weights.ravel(), np.repeat(mesh.owner, ORDER)
+        (before,) = np.nonzero((np.abs(np.diff(signs)) > 0).any(axis=0) & (np.diff(owner) == 0))
+        for near, far in ((before, before + 1), (before + 1, before)):
+            has_mass = (weights[far] > 0) | ((weights[near] > 0) & (weights[near] < _UNDERFLOWING))
+            meant = far[np.isfinite(raw[near]) & np.isinf(raw[far]) & has_mass]
+            np.add.at(self.infinite, owner[meant], raw[meant])
+
+    def _cuts(self, mesh: Mesh, rough: Array, open_: Array) -> tuple[Array, Array]:
+        """Where to cut the `open_` panels: at the roots of the switches, or else into four if they are rough."""
+        panels, points = np.zeros(0, dtype=np.intp), np.zeros(0)
+        if self.switches is not None:
+            panels, points = self._roots(self.switches, mesh, rough, open_)
+        quartered = rough & open_
+        quartered[panels] = False
+        if not quartered.any():
+            return panels, points
+        more = mesh.even_cuts(np.where(quartered, 4, 1))
+        return np.concatenate([panels, more[0]]), np.concatenate([points, more[1]])
+
+    def _roots(self, switches: Integrand, mesh: Mesh, rough: Array, open_: Array) -> tuple[Array, Array]:
+        levels = switches(mesh.owner, mesh.nodes)
+        # Only a switch that comes near to 0 in a panel, for how much it varies there, is looked at closely.
+        mean, square = levels @ _EVEN, levels**2 @ _EVEN
+        open_ = open_ & (mesh.right - mesh.left > 1e-13 * np.minimum(mesh.frame.span[mesh.owner], np.abs(mesh.left)))
+        which, panels = np.nonzero(open_ & (square > 0) & ~(0.94 * square < mean**2))
+        levels, weighty = levels[which, panels], mesh.masses[panels] > _NEGLIGIBLE_MASS
+        changes = np.abs(np.diff(np.sign(levels), axis=1)) > 0
+        count = changes.sum(axis=1)
+        (level_only,) = np.nonzero(weighty & (count == 0))
+        dips, bottoms = _dips(mesh.nodes[panels[level_only]], np.abs(levels[level_only]))
+        dips = panels[level_only[dips]]
+        # A switch that repeats for ever, as that of floor does, is followed only as far as it matters.
+        pair, place = np.nonzero(changes & (weighty | rough[panels] | (count <= 2))[:, None])
+        which, panels, sides = which[pair], panels[pair], np.array([place, place + 1])
+        owner = mesh.owner[panels]
+
+        def level(brackets: Array, x: Array) -> Array:
+            x = np.round(x) if mesh.frame.distribution.discrete else x
+            return switches(owner[brackets], x)[which[brackets], np.arange(len(brackets))]
+
+        _, roots = find_roots(level, *mesh.nodes[panels, sides], *levels[pair, sides])
+        return np.concatenate([panels, dips]), np.concatenate([roots, bottoms])
+
+
+def _dips(nodes: Array, sizes: Array) -> tuple[Array, Array]:
+    """The rows, and points, where a parabola through three sizes of a switch suggests two roots between nodes."""
+    around = np.arange(len(sizes))[:, None], np.clip(sizes.argmin(axis=1), 1, ORDER - 2)[:, None] + np.arange(-1, 2)
+    (x0, x1, x2), (y0, y1, y2) = nodes[around].T, sizes[around].T
+    slope = (y1 - y0) / (x1 - x0)
+    bend = ((y2 - y1) / (x2 - x1) - slope) / (x2 - x0)
+    bottom = (x0 + x1) / 2 - slope / (2 * bend)
+    inside = np.minimum(bottom - x0, x2 - bottom) > 1e-6 * (x2 - x0)
+    (rows,) = np.nonzero((bend > 0) & inside & (y1 - bend * (x1 - bottom) ** 2 < sizes.min(axis=1) / 2))
+    return rows, bottom[rows]
+
+
+def _deviations(mesh: Mesh, values: Array, mean: Array) -> Array:
+    return np.einsum("pn,pn->p", mesh.weights, np.abs(values - mean[mesh.owner, None]))
+
+
+def _scale(mesh: Mesh, values: Array, total: Array) -> Array:
+    """What errors are measured against: the integral or its spread, whichever is less, unless that is next to 0."""
+    spread = mesh.total(_deviations(mesh, values, total / mesh.total(mesh.masses)))
+    least, most = np.minimum(np.abs(total), spread), np.maximum(np.abs(total), spread)
+    return np.maximum(least, 1e-2 * np.where(spread > 1e-14 * most, spread, most))

@@ -1,0 +1,191 @@
+"""SciPy's univariate distributions, old and new, behind the `Distribution` interface."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+from decisolve.arrays import Array
+from decisolve.errors import DecisionError
+from decisolve.posteriors.batch import Batch, align
+from decisolve.posteriors.distributions.distribution import Distribution, as_parameter, flat_parameter
+from decisolve.posteriors.labels import axes_of
+
+_CLASSIC = {"log_density": "logpdf", "cdf": "cdf", "sf": "sf", "quantile": "ppf", "upper_quantile": "isf"}
+_NEW_STYLE = {"log_density": "logpdf", "cdf": "cdf", "sf": "ccdf", "quantile": "icdf", "upper_quantile": "iccdf"}
+
+
+class Classic(Distribution):
+    """A family such as `scipy.stats.gamma` with its parameters, by name, `loc` and `scale` included."""
+
+    def __init__(self, family: Any, parameters: dict[str, Any]) -> None:
+        labels, parameters = (None, parameters) if family.name == "poisson_binom" else _by_label(parameters)
+        parameters = {name: as_parameter(value) for name, value in parameters.items()}
+        # The one parameter of a Poisson binomial is a vector, so its batch cannot be taken apart like the others.
+        self._vectors = {name: parameters[name] for name in ("p",) if family.name == "poisson_binom"}
+        numbers = {name: value for name, value in parameters.items() if name not in self._vectors}
+        with np.errstate(all="ignore"):
+            lower, upper = family.support(**parameters)
+        self._shape = np.broadcast_shapes(np.shape(lower), np.shape(upper), *map(np.shape, numbers.values()))
+        self._family, self._given = family, parameters
+        self._parameters = {name: flat_parameter(value, self._shape) for name, value in numbers.items()}
+        if family.name == "vonmises":
+            # SciPy repeats this density along the whole line.
+            half = np.where(np.isnan(upper), np.nan, np.pi * np.asarray(parameters.get("scale", 1.0)))
+            lower, upper = parameters.get("loc", 0.0) - half, parameters.get("loc", 0.0) + half
+        super().__init__(self._shape, lower, upper, discrete=hasattr(family, "logpmf"))
+        self.batch = labels or self.batch
+        placed = all(np.isfinite(self._parameters.get(name, 0.0)).all() for name in ("loc", "scale"))
+        _check_support(self, family.name, placed)
+
+    def landmarks(self) -> Array:
+        if not hasattr(self._family, "_hbins"):
+            return super().landmarks()
+        scale = self._column(self._parameters.get("scale", np.array(1.0)))
+        return self.lower[:, None] + scale * (self._family._hbins - self._family._hbins[0])
+
+    def on_integers(self) -> Distribution:
+        if not self._is_off_integers():
+            return self
+        return Classic(self._family, self._given | {"loc": np.zeros(self._shape)}).rows(self._origin)
+
+    def from_integers(self, points: Array) -> Array:
+        return points + self._column(self._parameters["loc"]) if self._is_off_integers() else points
+
+    def _is_off_integers(self) -> bool:
+        return self.discrete and bool(np.any(self._parameters.get("loc", 0) % 1))
+
+    def _evaluate(self, method: str, points: Array) -> Array:
+        function = getattr(self._family, "logpmf" if self.discrete and method == "log_density" else _CLASSIC[method])
+        if self._family.name == "beta" and method == "quantile":
+            function = _beta_quantile
+        if self._vectors:
+            return self._through_whole_batch(lambda x: function(x, **self._given), points, self._shape)
+        return function(points, **{name: self._column(value) for name, value in self._parameters.items()})
+
+
+def _beta_quantile(p: Array, a: Array, b: Array, loc: Any = 0.0, scale: Any = 1.0) -> Array:
+    """SciPy's own method issues a warning, and gives up, far into the lower tail."""
+    found = scipy.special.betaincinv(a, b, p)
+    leading_term = np.exp((np.log(p) + np.log(a) + scipy.special.betaln(a, b)) / a)
+    return loc + scale * np.where(leading_term * (1 + b) < 1e-16, leading_term, found)  # type: ignore[no-any-return]
+
+
+def _by_label(parameters: dict[str, Any]) -> tuple[Batch | None, dict[str, Any]]:
+    """If parameters come from pandas or xarray: the batch that their labels make, and each laid out along it."""
+    if not any(map(axes_of, parameters.values())):
+        return None, parameters
+    batch, _, flat = align(Batch(), parameters)
+    return batch, {name: value.reshape(batch.shape) for name, value in flat.items()}
+
+
+class NewStyle(Distribution):
+    """A random variable such as `scipy.stats.Normal(mu=0, sigma=1)`, a transform of one, or a `Mixture`."""
+
+    def __init__(self, variable: Any) -> None:
+        with np.errstate(all="ignore"):
+            lower, upper = variable.support()
+        self._variable, self._shape = variable, np.shape(lower)
+        # A plain family is rebuilt, in float64, for just the problems in hand. A transform or a mixture cannot be.
+        given = {} if hasattr(variable, "_dist") else getattr(variable, "_original_parameters", {})
+        self._parameters = {name: flat_parameter(value, self._shape) for name, value in given.items()}
+        discrete = any(base.__name__ == "DiscreteDistribution" for base in type(variable).__mro__)
+        super().__init__(self._shape, lower, upper, discrete=discrete)
+        _check_support(self, type(variable).__name__, True)
+
+    def landmarks(self) -> Array:
+        if not hasattr(self._variable, "components"):
+            return super().landmarks()
+        parts = [NewStyle(component) for component in self._variable.components]
+        points = np.concatenate([np.r_[part.landmarks()[0], part.lower, part.upper] for part in parts])
+        return np.tile(points[np.isfinite(points)], (self.size, 1))
+
+    def _evaluate(self, method: str, points: Array) -> Array:
+        name = "logpmf" if self.discrete and method == "log_density" else _NEW_STYLE[method]
+        # Between whole numbers a discrete cdf of this style interpolates.
+        points = np.floor(points) if self.discrete and method in ("cdf", "sf") else points
+        if not self._parameters:
+            return self._through_whole_batch(getattr(self._variable, name), points, self._shape)
+        parameters = {key: self._column(value).astype(np.float64) for key, value in self._parameters.items()}
+        return getattr(type(self._variable)(**parameters), name)(points)
+
+
+class Table(Distribution):
+    """Listed values with their probabilities, as in `scipy.stats.rv_discrete(values=...)`."""
+
+    def __init__(self, values: Array, masses: Array) -> None:
+        order = np.argsort(values)
+        order = order[masses[order] > 0]
+        self._values, self._masses = values[order].astype(np.float64), masses[order] / masses.sum()
+        super().__init__((), self._values[0], self._values[-1], discrete=True)
+
+    def landmarks(self) -> Array:
+        return np.tile(self._values[::16], (self.size, 1))
+
+    def on_integers(self) -> Distribution:
+        return Table(np.arange(len(self._values)), self._masses).rows(self._origin)
+
+    def from_integers(self, points: Array) -> Array:
+        return self._values[points.astype(np.intp)]
+
+    def _evaluate(self, method: str, points: Array) -> Array:
+        below, above = np.r_[0.0, np.cumsum(self._masses)], np.r_[np.cumsum(self._masses[::-1])[::-1], 0.0]
+        if method == "quantile":
+            return self._values.take(np.searchsorted(below[1:], points * (1 - 1e-14)), mode="clip")
+        if method == "upper_quantile":
+            return self._values.take(np.searchsorted(-above[1:], -points * (1 + 1e-14)), mode="clip")
+        passed = np.searchsorted(self._values, points, side="right")
+        if method == "log_density":
+            return np.where(self._values[passed - 1] == points, np.log(self._masses[passed - 1]), -np.inf)
+        return (below if method == "cdf" else above)[passed]
+
+
+def read_classic(given: Any) -> Distribution:
+    """Read a frozen distribution, or one that needs no parameters, such as an `rv_histogram`."""
+    family, parameters = getattr(given, "dist", given), classic_parameters(given)
+    if hasattr(family, "xk"):
+        if np.ndim(parameters.get("loc", 0)):
+            raise DecisionError("A distribution of listed values takes one loc. Solve for each loc in turn.")
+        return Table(family.xk + parameters.get("loc", 0), np.asarray(family.pk, dtype=np.float64))
+    if family is given and (family.numargs or _is_stock(family)):
+        raise DecisionError(f"Give the distribution its parameters: pass {family.name}(...) rather than {family.name}.")
+    return Classic(family, parameters)
+
+
+def classic_parameters(given: Any) -> dict[str, Any]:
+    """The parameters of a frozen distribution, by name."""
+    if not hasattr(given, "dist"):
+        return {}
+    names = [*(given.dist.shapes or "").replace(",", " ").split(), "loc", "scale"]
+    return dict(zip(names, given.args)) | given.kwds
+
+
+def has_formula(given: Any, method: str) -> bool:
+    """Whether a continuous family defines its "pdf", "cdf" or "ppf" itself, rather than inherit a numerical one."""
+    import scipy.stats
+
+    family = type(getattr(given, "dist", given))
+    return getattr(family, f"_{method}") is not getattr(scipy.stats.rv_continuous, f"_{method}")
+
+
+def _is_stock(family: Any) -> bool:
+    import scipy.stats
+
+    return getattr(scipy.stats, family.name, None) is family
+
+
+def _check_support(distribution: Distribution, name: str, placed: bool) -> None:
+    """SciPy marks invalid parameters only by a support of NaN."""
+    if distribution.size == 0:
+        raise DecisionError(f"The parameters of {name} are empty. Give one number, or one for each problem.")
+    invalid = ~(distribution.lower <= distribution.upper)
+    if invalid.any() or not placed:
+        where = (
+            f" in {distribution.batch.describe(int(invalid.argmax()))}" if invalid.sum() and invalid.size > 1 else ""
+        )
+        raise DecisionError(
+            f"The distribution {name} has invalid parameters{where}. Check that they are finite and within their "
+            "ranges: a scale must be positive, and a probability between 0 and 1."
+        )

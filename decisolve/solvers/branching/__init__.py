@@ -1,0 +1,1 @@
+"""Branch and bound, for any traced loss in up to three dimensions."""

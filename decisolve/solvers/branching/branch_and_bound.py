@@ -1,0 +1,241 @@
+"""The global minimum of any traced loss in up to three dimensions, with a proof.
+
+Boxes cover the whole space, however far it runs. Those whose bound is below the best risk found are cut, round after
+round and for all problems at once, until none is left or the work budget is spent.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from decisolve.arrays import Array, leaves
+from decisolve.constraints.feasible import FeasibleSet, feasible_sets
+from decisolve.losses.analysis.ranges import Range, step_ranges
+from decisolve.losses.analysis.symmetries import period
+from decisolve.losses.analysis.widths import with_proper_widths
+from decisolve.losses.graph import ACTION
+from decisolve.solvers.branching.bounding import Estimates, estimate, lower_bounds
+from decisolve.solvers.branching.boxes import Boxes, Grid
+from decisolve.solvers.branching.escape import refuse_endless_descent, refuse_pole
+from decisolve.solvers.failures import no_finite_risk, no_minimum
+from decisolve.solvers.kernels.runners import runner_for
+from decisolve.solvers.objective import Objective
+from decisolve.solvers.polish import polish
+from decisolve.solvers.solution import Solution
+from decisolve.spaces import Integers, Intervals, Region
+
+MAX_DIMENSIONS = 3
+
+# Problems searched together; more would only hold more boxes in memory.
+GROUP = 256
+
+# The most boxes for one problem, by its dimension; and the most evaluations of the loss, which bounds the time.
+MAX_BOXES = {1: 30_000, 2: 600_000, 3: 1_500_000}
+MAX_EVALUATIONS = 3e9
+MAX_ROUNDS = 400
+
+# Near the posterior means within this many times its size.
+_NEAR = 100
+
+# A search that has made this many evaluations in NumPy has taken about as long as compiling would.
+MAX_IN_NUMPY = 4e6
+
+
+def branch_and_bound(objective: Objective, region: Region, tol: float) -> Solution:
+    """Solve every problem, leaving a gap of at most `tol` times the spread unless the budget runs out."""
+    size = len(region.lower)
+    if isinstance(region.space, Intervals):
+        positive = bool((region.lower >= 0).all())
+        objective = replace(objective, loss=with_proper_widths(objective.traced, objective.params, positive))
+    if region.constrained or isinstance(region.space, Intervals):
+        groups = [(slice(row, row + 1), feasible) for row, feasible in enumerate(feasible_sets(region))]
+    else:
+        step = 1 if region.space.shape else GROUP
+        groups = [(slice(start, start + step), None) for start in range(0, size, step)]  # type: ignore[misc]
+    with np.errstate(all="ignore"):
+        found = Solution.join([_Search(objective.rows(rows), region.rows(rows), fs).run(tol) for rows, fs in groups])
+    return _brought_nearer(found, objective, region, tol)
+
+
+def _brought_nearer(found: Solution, objective: Objective, region: Region, tol: float) -> Solution:
+    """Search again near the posterior, and claim nothing, where a far action may be an accident of rounding.
+
+    That is so if `a - x` rounds to `a` there, or if an unfinished search of a loss that repeats ended far away.
+    """
+    centre, scale = objective.location
+    reach = np.broadcast_to(np.abs(centre) + scale, len(found.risk)).reshape(-1, *[1] * len(region.space.shape))
+    distance = (np.abs(found.action) / reach).reshape(len(reach), -1).max(axis=1)
+    can_move = (np.abs(np.clip(0, region.lower, region.upper)) <= _NEAR * reach).reshape(len(reach), -1).all(axis=1)
+    rows = np.flatnonzero(can_move & (distance > np.where(found.certified(tol), 1e14, 2 * _NEAR)))
+    if not len(rows):
+        return found
+    own = objective.rows(rows)
+    absorbed = (
+        (distance[rows] > 1e14) & (np.ptp(own.losses(found.action[rows]), axis=1) == 0) & _reads_varied_states(own)
+    )
+    lower, upper = (np.clip(end, -_NEAR * reach, _NEAR * reach)[rows] for end in (region.lower, region.upper))
+    nearer = branch_and_bound(own, Region(region.space, lower, upper), tol)
+    moved = absorbed | (nearer.risk <= found.risk[rows] + tol * nearer.spread)
+    rows, nearer = rows[moved], nearer.rows(moved)
+    found.risk[rows], found.lower_bound[rows] = np.inf, np.where(absorbed[moved], -np.inf, found.lower_bound[rows])
+    return found.improved(rows, replace(nearer, lower_bound=found.lower_bound[rows]))
+
+
+def _reads_varied_states(objective: Objective) -> bool:
+    draws = leaves(objective.states)[0]
+    return any(objective.traced.graph.on_state) and bool((draws != draws[:, :1]).any())
+
+
+class _Search:
+    def __init__(self, objective: Objective, region: Region, feasible: FeasibleSet | None) -> None:
+        self.objective, self.region, self.feasible = objective, region, feasible
+        self.size, self.shape = len(region.lower), region.space.shape
+        centre, scale = (np.broadcast_to(part, self.size) for part in objective.location)
+        whole = isinstance(region.space, Integers)
+        self.grid = Grid(centre, np.maximum(scale, 1.0) if whole else scale, whole)
+        self.horizon = 1e100 * (self.grid.scale + np.abs(centre))
+        numbers = objective.count * objective.traced.graph.width
+        self.runner = runner_for(objective, self.size, most_in_numpy=1200)
+        self.worth_compiling = MAX_IN_NUMPY / numbers
+        self.lower, self.upper = (np.reshape(end, (self.size, -1)) for end in self._bounds())
+        self.budget = min(MAX_BOXES[self.lower.shape[1]], max(3000, MAX_EVALUATIONS / numbers))
+        self.action = np.clip(centre[:, None], self.lower, self.upper)
+        self.risk = np.full(self.size, np.inf)
+
+    def _bounds(self) -> tuple[Array, Array]:
+        if self.feasible is not None:
+            return self.feasible.box()
+        lower, upper = self.region.lower, self.region.upper
+        length = np.inf if self.shape or self.grid.whole else period(self.objective.traced)
+        if length == np.inf:
+            return lower, upper
+        start = np.maximum(lower, np.minimum(self.grid.centre - length / 2, upper - length))
+        return start, np.minimum(upper, start + length)
+
+    def run(self, tol: float) -> Solution:
+        fresh = self.grid.cover(self.lower, self.upper)
+        kept = fresh.pick(np.arange(0))
+        spent, margin = np.zeros(self.size), np.zeros(self.size)
+        for round_ in range(MAX_ROUNDS):
+            if spent.sum() <= self.worth_compiling < spent.sum() + len(fresh.problem):
+                self.runner = runner_for(self.objective, self.size, most_in_numpy=0)
+            spent += np.bincount(fresh.problem, minlength=self.size)
+            boxes = kept.plus(self._examine(fresh))
+            self._refuse_runaway()
+            # A box is dropped only if it is surely no better; one within the margin may be needed if that shrinks.
+            endless = np.isinf(boxes.hi - boxes.lo).any(axis=1)
+            boxes = boxes.pick((boxes.bound < self.risk[boxes.problem]) | (endless & (boxes.bound < np.inf)))
+            can_work = (boxes.side != _SPENT) & (spent < self.budget)[boxes.problem]
+            shortfall = self.risk[boxes.problem] - boxes.bound
+            if round_ % 8 == 2 or not (can_work & (shortfall > margin[boxes.problem])).any():
+                margin = np.nan_to_num(_SHARE_OF_TOL[bool(self.shape)] * tol * self._assess()[1], posinf=0.0)
+            active = can_work & (shortfall > margin[boxes.problem])
+            if not active.any():
+                break
+            kept, fresh = boxes.pick(~active), self._divide(boxes.pick(active))
+        return self._finish(boxes)
+
+    def _examine(self, boxes: Boxes) -> Boxes:
+        """Bound each box, try its middle, and decide how it would be divided."""
+        if self.feasible is not None:
+            boxes = boxes.pick(self.feasible.may_meet(boxes.lo, boxes.hi))
+        if not len(boxes.problem):
+            return boxes
+        middles = self.grid.middles(boxes)
+        found = estimate(self.runner, boxes, middles)
+        bound = lower_bounds(boxes, middles, found, None if self.feasible is None else self.feasible.linear)
+        # Absurdly far out, a loss that is NaN has overflowed: its domain ends there.
+        nearest = np.abs(np.clip(0, boxes.lo, boxes.hi)).max(axis=1)
+        bound[np.isnan(found.risk) & (nearest > self.horizon[boxes.problem])] = np.inf
+        self._try(boxes.problem, middles, found.risk, bound)
+        boxes = boxes._replace(bound=bound, side=self._choose_sides(boxes, found))
+        return boxes if self.feasible is not None else self._shrink_tails(boxes, found)
+
+    def _try(self, problems: Array, actions: Array, risks: Array, bounds: Array) -> None:
+        better = np.flatnonzero(risks < self.risk[problems])
+        if self.feasible is not None:
+            better = better[self.feasible.contains(actions[better])]
+            # No middle lies on an equality, so the most promising one is also moved onto the feasible set.
+            promising = actions[np.argmin(np.where(np.isfinite(risks), risks + bounds.clip(-1e300), np.inf))]
+            if (
+                np.abs(promising).max()
+                < 1e15 * (self.grid.scale + np.abs(self.grid.centre) + self.feasible.scale).max()
+            ):
+                moved = self.feasible.project(promising.reshape(self.shape))[None]
+                if (risk := self.objective.risk(moved)) < self.risk:
+                    self.action, self.risk = moved.reshape(1, -1), risk
+            better = better[risks[better] < self.risk]
+        if len(better):
+            # The last write wins: the least risk, and among equals the action nearest the posterior.
+            distance = np.abs(actions[better] - self.grid.centre[problems[better], None]).sum(axis=1)
+            better = better[np.lexsort((-distance, -risks[better]))]
+            self.action[problems[better]], self.risk[problems[better]] = actions[better], risks[better]
+
+    def _choose_sides(self, boxes: Boxes, found: Estimates) -> Array:
+        can_cut = boxes.lo < boxes.hi
+        if can_cut.shape[1] == 1:
+            return np.where(can_cut[:, 0], 0, _SPENT)
+        # Slopes say which side matters most. Jumps do not, so their share goes to the side that is widest.
+        doubt = np.nan_to_num(found.doubt / found.doubt.sum(axis=1, keepdims=True))
+        width = np.where(can_cut, np.minimum(boxes.hi - boxes.lo, 1e300) / self._units() * 0.97**boxes.cuts, 0.0)
+        score = doubt[:, :-1] + (doubt[:, -1:] + 0.02) * width / width.max(axis=1, keepdims=True)
+        return np.where(can_cut.any(axis=1), np.where(can_cut, np.nan_to_num(score), -1).argmax(axis=1), _SPENT)
+
+    def _units(self) -> Array:
+        return np.minimum(self.upper - self.lower, 8 * self.grid.scale[:, None]).clip(1e-300)
+
+    def _shrink_tails(self, boxes: Boxes, found: Estimates) -> Boxes:
+        """Where the risk can only rise towards an infinite end, all that matters is the finite end."""
+        worth = (boxes.bound < self.risk[boxes.problem])[:, None]
+        rises, falls = (found.slope_lo >= 0) & (boxes.hi == np.inf), (found.slope_hi <= 0) & (boxes.lo == -np.inf)
+        rises, falls = rises & worth, falls & worth
+        if not (rises | falls).any():
+            return boxes
+        lo, hi = np.where(falls, boxes.hi, boxes.lo), np.where(rises, boxes.lo, boxes.hi)
+        return boxes._replace(lo=lo, hi=hi, side=np.where((rises | falls).any(axis=1), _SHRUNK, boxes.side))
+
+    def _divide(self, boxes: Boxes) -> Boxes:
+        shrunk = boxes.side == _SHRUNK
+        # A round has a fixed cost, so a few boxes are cut finer than many.
+        count = len(shrunk) * (1 + self.objective.count / 4000)
+        ways = 8 if count <= 8 else 4 if count <= (40 if self.shape else 200) else 2
+        if shrunk.any():
+            return boxes.pick(shrunk).plus(self.grid.cut(boxes.pick(~shrunk), ways))
+        return self.grid.cut(boxes, ways)
+
+    def _refuse_runaway(self) -> None:
+        far = np.abs(self.action).max(axis=1) > self.horizon
+        for row in np.flatnonzero(far | (self.risk < -1e250))[:1]:
+            raise no_minimum(self.action[row].reshape(self.shape))
+
+    def _assess(self) -> tuple[Array, Array]:
+        actions = self.action.reshape(-1, *self.shape)
+        risk, spread = self.objective.assess(actions, self.region)
+        # On a plateau the spread is how the risk varies nearby, and "nearby" may be vast in the action's units.
+        if self.shape and np.ptp(self.objective.losses(actions)) == 0 and _reads_varied_states(self.objective):
+            loss = self.objective.traced
+            box = Range(*(end.reshape(*self.shape, 1, 1) for end in (self.lower, self.upper)))
+            inputs = loss.inputs(self.objective.states, self.objective.params) | {ACTION: box}
+            least = step_ranges(loss.graph, inputs, 2)[loss.graph.outputs[0]].lo + np.zeros((1, self.objective.count))
+            spread = np.fmin(spread, np.maximum(risk - self.objective.mean(least), 0.0))
+        return risk, spread
+
+    def _finish(self, boxes: Boxes) -> Solution:
+        for row in np.flatnonzero(self.risk == np.inf)[:1]:
+            tried = self.grid.middles(self.grid.cover(self.lower, self.upper))
+            raise no_finite_risk(self.objective.rows([row]), tried[:1000].reshape(-1, *self.shape))
+        bound = self.risk.copy()
+        np.minimum.at(bound, boxes.problem, boxes.bound)
+        self.action = polish(self.objective, self.region, self.action.reshape(-1, *self.shape), self.feasible)
+        risk, spread = self._assess()
+        close = boxes.bound <= (risk + 1e-6 * spread)[boxes.problem]
+        refuse_pole(self.objective, self.action, risk)
+        refuse_endless_descent(self.objective, self.action, risk, boxes.pick(close), self.feasible)
+        return Solution(self.action, risk, np.minimum(bound, risk), spread, "branch and bound over the loss's ranges")
+
+
+# What stands in place of a side to cut: the box cannot be cut, or it has shrunk and is to be examined again.
+_SPENT, _SHRUNK = -1, -2
+
+# The search aims below the tolerance: far below where that is cheap, which settles near ties between local minima.
+_SHARE_OF_TOL = {False: 0.05, True: 0.7}

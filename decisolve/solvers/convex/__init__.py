@@ -1,0 +1,1 @@
+"""Methods for a convex loss over vectors, or under constraints."""

@@ -1,0 +1,80 @@
+"""A loss that is a sum over the action's entries, under bounds alone, is one scalar problem for each entry."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.constraints import FeasibleSet
+from decisolve.losses.analysis.separability import FACTORS, by_entry, one_entry
+from decisolve.losses.loss import TracedLoss
+from decisolve.solvers.convex.recession import FARTHEST
+from decisolve.solvers.convex.tangents import Tangents
+from decisolve.solvers.objective import Objective
+from decisolve.solvers.solution import Solution
+from decisolve.spaces import Integers, Reals, Region
+
+# Each entry's search still runs the whole loss, so the work grows as the square of their number.
+MAX_ENTRIES = 12
+
+
+def splits_by_entry(objective: Objective, region: Region) -> bool:
+    """Whether `solve_entrywise` applies."""
+    is_small = region.lower[0].size <= MAX_ENTRIES
+    return is_small and not region.constrained and by_entry(objective.traced.graph) is not None
+
+
+def solve_entrywise(
+    method: Callable[[Objective, Region, float], Solution], objective: Objective, region: Region, tol: float
+) -> Solution:
+    """Minimise a whole block of risks by a scalar `method` for each entry. An interval's ends may come out of order."""
+    loss, size = objective.traced, len(region.lower)
+    space = Integers() if isinstance(region.space, Integers) else Reals()
+    lower, upper = region.lower.reshape(size, -1), region.upper.reshape(size, -1)
+    points, gap = np.empty_like(lower), np.zeros(size)
+    for entry, chosen in enumerate(np.eye(lower.shape[1])):
+        part = TracedLoss(one_entry(loss.graph), loss.constants | {FACTORS: chosen}, ())
+        found = method(replace(objective, loss=part), Region(space, lower[:, entry], upper[:, entry]), tol)
+        points[:, entry] = found.action
+        gap += found.risk - found.lower_bound
+    actions = points.reshape(region.lower.shape)
+    risk, spread = objective.assess(actions, region)
+    return Solution(actions, risk, risk - gap, spread, f"{found.method}, entry by entry")
+
+
+def bisect_entries(tangents: Tangents, feasible: FeasibleSet, start: Array) -> tuple[Array, float] | None:
+    """Close a bracket on every entry of one problem at once, down to neighbouring floats, whatever their scales.
+
+    Returns the action and its gap; None if some entry may have no minimum, or has it at the edge of the loss's domain.
+    """
+
+    def slopes_at(point: Array) -> Array:
+        parts, slopes = tangents.by_entry(point)
+        return np.where(np.isfinite(parts), slopes, np.nan)
+
+    low, high = np.maximum(feasible.lower, -FARTHEST), np.minimum(feasible.upper, FARTHEST)
+    fell, rose = np.isfinite(feasible.lower), np.isfinite(feasible.upper)
+    for _ in range(65):
+        ranks = _reflect(low.view(np.int64)), _reflect(high.view(np.int64))
+        middle = _reflect((ranks[0] >> 1) + (ranks[1] >> 1) + (ranks[0] & ranks[1] & 1)).view(np.float64)
+        slopes = slopes_at(middle)
+        fell, rose = fell | (slopes < 0), rose | (slopes > 0)
+        # Where the risk is level or undefined, the way is back towards the start.
+        falls = np.where(np.abs(slopes) > 0, slopes < 0, middle < start)
+        low, high = np.where(falls, middle, low), np.where(falls, high, middle)
+    left, right = slopes_at(low), slopes_at(high)
+    at_lower, at_upper = (low == feasible.lower) & (left >= 0), (high == feasible.upper) & (right <= 0)
+    closed = (left <= 0) & (right >= 0) & np.isfinite(right - left)
+    if not tangents.piecewise_linear:
+        # A slope that reaches 0 on an open side, but never turns, may only have faded beyond what floats hold.
+        closed &= fell & rose
+    if not (closed | at_lower | at_upper).all():
+        return None
+    gaps = np.where(at_lower | at_upper, 0.0, np.minimum(-left, right) * (high - low))
+    return np.where(at_lower | (~at_upper & (-left < right)), low, high), float(gaps.sum())
+
+
+def _reflect(bits: Array) -> Array:
+    """Turn the bits of floats into integers in the same order, or back."""
+    return np.where(bits < 0, np.iinfo(np.int64).min - bits, bits)

@@ -1,0 +1,1 @@
+"""Methods for an action that is one number."""
