@@ -99,12 +99,12 @@ def start_up():
 
 def memory():
     code = """
-import resource, numpy as np, decisolve as ds
+import numpy as np, decisolve as ds
+from benchmarks.timing import peak_memory
 draws = np.random.default_rng(0).standard_normal((20_000, 4000), dtype=np.{})
-peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-before = peak()
+before = peak_memory()
 ds.bayes_action(lambda a, x: max(4 * (x - a), a - x), ds.Draws(draws, batch=0))
-print(draws.nbytes / 2**20, peak() - before)"""
+print(draws.nbytes / 2**20, peak_memory() - before)"""
     rows = [[dtype, *map(float, run_fresh(code.format(dtype)).split())] for dtype in ("float64", "float32")]
     title = "Peak memory above the input, 20,000 x 4,000, compiling included (target: under half the input)"
     print_table(title, ["draws", "input MiB", "above it MiB"], rows)
@@ -112,11 +112,12 @@ print(draws.nbytes / 2**20, peak() - before)"""
 
 def many_calls():
     code = """
-import resource, numpy as np, decisolve as ds
+import numpy as np, decisolve as ds
+from benchmarks.timing import peak_memory
 x, peaks = np.random.default_rng(0).normal(size=1000), []
 for i, c in enumerate(np.linspace(1, 2, 10_000), start=1):
     ds.bayes_action(lambda a, x: (a - x) ** 2 / 2 if abs(a - x) < c else c * (abs(a - x) - c / 2), x)
-    peaks += [resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024] * (i in (1000, 10_000))
+    peaks += [peak_memory()] * (i in (1000, 10_000))
 print(*peaks)"""
     print_table(
         "Peak MiB over calls with new lambdas",

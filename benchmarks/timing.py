@@ -1,8 +1,10 @@
 """Clocks and tables that every benchmark shares."""
 
+import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -27,6 +29,11 @@ def run_fresh(code):
     """The last line that `code` prints in a new process."""
     done = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True, check=True)
     return done.stdout.splitlines()[-1]
+
+
+def peak_memory():
+    """The most MiB that this process has held. `ru_maxrss` would start from its parent's peak."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def geometric_mean(values):

@@ -4,14 +4,13 @@ Each row runs in a process of its own, so that the cold time and the peak memory
 """
 
 import json
-import resource
 import sys
 
 import numpy as np
 from scipy import integrate, optimize, stats
 
 import decisolve as ds
-from benchmarks.timing import best_time, print_table, run_fresh
+from benchmarks.timing import best_time, peak_memory, print_table, run_fresh
 
 CASES = {}
 
@@ -289,10 +288,9 @@ def minimax_action(count):
 
 def measure(name, size):
     ours, by_hand, *loops = CASES[name][0](size)
-    peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    before = peak()
+    before = peak_memory()
     (cold, _), (warm, found) = best_time(ours, 1), best_time(ours, 5, 3.0)
-    memory, (hand, expected) = peak() - before, best_time(by_hand, 5, 2.0)
+    memory, (hand, expected) = peak_memory() - before, best_time(by_hand, 5, 2.0)
     hand *= loops[0] if loops else 1
     found, expected = np.asarray(found, float), np.asarray(expected, float)
     difference = float(np.max(np.abs(found - expected) / np.maximum(np.abs(expected), 1e-300)))

@@ -261,3 +261,11 @@ def test_posterior_risk():
     loss = lambda a, x: x if a == "go" else 6.0
     decision = ds.bayes_action(loss, batch, ["go", "stay"])
     np.testing.assert_allclose(ds.posterior_risk(loss, batch, decision.action), decision.risk)
+
+
+@pytest.mark.parametrize("order", [np.asarray, np.sort])
+def test_enough_draws_to_start_from_a_subsample(order):
+    draws = order(np.random.default_rng(1).lognormal(0, 2, 200_003))
+    kinked, smooth = (ds.bayes_action(loss, draws) for loss in (ds.losses.pinball(0.999), ds.losses.squared))
+    assert (kinked.action, kinked.certified) == (quantile(draws, 0.999), True)
+    assert (smooth.action, smooth.certified) == (pytest.approx(draws.mean(), rel=1e-10), True)

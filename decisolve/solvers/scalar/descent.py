@@ -41,6 +41,7 @@ class Descent(NamedTuple):
     deviation: Array
     gap: Array
     width: Array
+    bend: Array
 
 
 def solve_convex_scalar(objective: Objective, region: Region, tol: float) -> Solution:
@@ -64,22 +65,25 @@ def solve_convex_scalar(objective: Objective, region: Region, tol: float) -> Sol
     return Solution(action, risk, bound, spread, "convex loss: the whole numbers beside the zero of its slope")
 
 
-def _first_move(objective: Objective, region: Region) -> tuple[Array, Array]:
+def _first_move(objective: Objective, region: Region) -> tuple[Any, ...]:
     centre, scale = objective.location
     # Off centre, since a slope of exactly 0 at the start would not say which way to go.
     start, step = centre - 0.37 * scale, scale
     if objective.count <= MANY_DRAWS or objective.weights is not None or objective.resident:
         return start, step
-    few = map_states(lambda leaf: leaf[:, :: objective.count // 8192].copy(), objective.states)
-    rough = descend(replace(objective, states=few), region, start, step)
-    return np.where(rough.gap < np.inf, rough.action, start), np.where(rough.gap < np.inf, 0.01 * scale, step)
+    few = map_states(lambda leaf: leaf[:, :: objective.count // 4096].copy(), objective.states)
+    rough = descend(replace(objective, states=few), region, start, step, steps=4)
+    found = np.isfinite(rough.risk) & np.isfinite(rough.bend)
+    return np.where(found, rough.action, start), np.where(found, 0.05 * scale, step), np.where(found, rough.bend, NAN)
 
 
-def descend(objective: Objective, region: Region, start: Array, step: Array) -> Descent:
-    """Go downhill from `start`, with a first move of `step`, to a local minimum of each problem."""
+def descend(
+    objective: Objective, region: Region, start: Array, step: Array, bend: Any = NAN, steps: int = MAX_STEPS
+) -> Descent:
+    """Go downhill from `start` to a local minimum of each problem. The first move is `step`, unless `bend` is known."""
     size, graph = len(region.lower), objective.traced.graph
-    numbers = np.empty((size, 5))
-    for column, values in enumerate((start, step, objective.location[1], region.lower, region.upper)):
+    numbers = np.empty((size, 7))
+    for column, values in enumerate((start, step, bend, steps, objective.location[1], region.lower, region.upper)):
         numbers[:, column] = values
     # Problems that share their states, as those of a rule do, come in many sizes, each of which would be compiled.
     shared = size > 1 and all(len(leaf) == 1 for leaf in leaves(objective.states)) and objective.weights is not None
@@ -105,7 +109,8 @@ class _State(NamedTuple):
     done: Any
 
 
-def _descend(row: Row, graph: Graph, start: Any, step: Any, scale: Any, lower: Any, upper: Any) -> list[Any]:
+def _descend(row: Row, graph: Graph, *numbers: Any) -> list[Any]:
+    start, step, first_bend, max_steps, scale, lower, upper = numbers
     where, (slope_graph, kinks) = row.where, _parts(graph)
     most = lambda p, q: where(p > q, p, q)
     least = lambda p, q: where(p < q, p, q)
@@ -159,7 +164,7 @@ def _descend(row: Row, graph: Graph, start: Any, step: Any, scale: Any, lower: A
         reach = where(is_open & blind, outward * (2 + s.steps), s.reach)
         last, slope_last = where(finite, point, s.last), where(finite, slope, s.slope_last)
         steepest = most(abs(slope_last), s.steepest)
-        done = closed | ~(abs(following) < 1e300) | (s.steps >= MAX_STEPS)
+        done = closed | ~(abs(following) < 1e300) | (s.steps >= max_steps)
         moves = abs(following - best), s.move
         return _State(
             following,
@@ -179,7 +184,7 @@ def _descend(row: Row, graph: Graph, start: Any, step: Any, scale: Any, lower: A
         )
 
     first = least(most(start, lower), upper)
-    state = _State(first, lower, NAN, upper, NAN, NAN, NAN, NAN, INF, INF, step, -INF, ZERO, ZERO, np.False_)
+    state = _State(first, lower, NAN, upper, NAN, NAN, NAN, first_bend, INF, INF, step, -INF, ZERO, ZERO, np.False_)
     s = row.loop(lambda s: ~s.done, advance, state)
 
     width = s.hi - s.lo
@@ -199,7 +204,7 @@ def _descend(row: Row, graph: Graph, start: Any, step: Any, scale: Any, lower: A
         gap = gap * (1 + where(width > 0, margin / width, 0.0))
     (losses,) = row.apart(lambda: row.evaluate(graph, action))
     risk = row.mean(losses)
-    return [action, risk, row.mean(abs(losses - risk)), gap, width]
+    return [action, risk, row.mean(abs(losses - risk)), gap, width, s.bend]
 
 
 def _nearest_switch(row: Row, kinks: Any, point: Any, lo: Any, hi: Any) -> Any:
