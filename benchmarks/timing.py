@@ -44,7 +44,11 @@ def print_table(title, header, rows):
     """Print a Markdown table, with floats to three figures."""
     print(f"\n### {title}\n")
     for row in [header, ["---"] * len(header), *rows]:
-        print("| " + " | ".join(_cell(value) for value in row) + " |", flush=True)
+        print_row(row)
+
+
+def print_row(row):
+    print("| " + " | ".join(_cell(value) for value in row) + " |", flush=True)
 
 
 def _cell(value):

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import integrate, optimize, stats
 
 import decisolve as ds
-from benchmarks.timing import best_time, peak_memory, print_table, run_fresh
+from benchmarks.timing import best_time, peak_memory, print_row, print_table, run_fresh
 
 CASES = {}
 
@@ -256,7 +256,7 @@ def epigraph(risks, start, objective=lambda z: z[-1]):
     return optimize.minimize(objective, [*start, 1.0], constraints=limit, tol=1e-12, options={"maxiter": 300}).fun
 
 
-@case(2, 10, 100)
+@case(2, 5, 50)
 def minimax(n):
     (problem, table), p = trial(n), np.linspace(0, 1, 201)
 
@@ -267,7 +267,7 @@ def minimax(n):
     return lambda: problem.minimax(p).risk, by_hand
 
 
-@case(2, 10, 100)
+@case(2, 5, 50)
 def admissibility(n):
     (problem, table), p, rule = trial(n), np.linspace(0, 1, 51), lambda y: 1.2 * y / n - 0.1
 
@@ -289,8 +289,8 @@ def minimax_action(count):
 def measure(name, size):
     ours, by_hand, *loops = CASES[name][0](size)
     before = peak_memory()
-    (cold, _), (warm, found) = best_time(ours, 1), best_time(ours, 5, 3.0)
-    memory, (hand, expected) = peak_memory() - before, best_time(by_hand, 5, 2.0)
+    (cold, _), (warm, found) = best_time(ours, 1), best_time(ours, 5, 1.0)
+    memory, (hand, expected) = peak_memory() - before, best_time(by_hand, 5, 1.0)
     hand *= loops[0] if loops else 1
     found, expected = np.asarray(found, float), np.asarray(expected, float)
     difference = float(np.max(np.abs(found - expected) / np.maximum(np.abs(expected), 1e-300)))
@@ -299,9 +299,12 @@ def measure(name, size):
 
 def main(names=()) -> None:
     runs = [(name, size) for name, (_, sizes) in CASES.items() for size in sizes if not names or name in names]
-    rows = [json.loads(run_fresh(f"from benchmarks.width import measure; measure{run!r}")) for run in runs]
+    rows = []
     header = ["call", "size", "cold ms", "warm ms", "by hand ms", "speed-up", "peak MiB", "answers differ by"]
-    print_table("Every public call", header, rows)
+    print_table("Every public call", header, [])
+    for run in runs:
+        rows.append(json.loads(run_fresh(f"from benchmarks.width import measure; measure{run!r}")))
+        print_row(rows[-1])
     slower = [f"{row[0]} at {row[1]:,} ({row[5]:.2f}x)" for row in rows if row[4] > 10 and row[5] < 1]
     print(f"\nSlower, warm, than hand-written work of over 10 ms: {', '.join(slower) or 'none'}.")
 

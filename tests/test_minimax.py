@@ -202,3 +202,10 @@ def test_a_game_whose_worst_theta_leaves_no_choice_is_certified():
     losses, chances = np.array([[3.0, 0.0, 2.0], [3.0, 1.0, 0.0]]), np.array([0.5, 0.2, 0.9])
     m = ds.Problem(lambda a, k: losses[a, k], lambda k: stats.binom(2, chances[k]), [0, 1]).minimax(np.arange(3))
     assert (m.risk, m.certified) == (pytest.approx(3), True)
+
+
+def test_a_new_style_binomial_at_the_ends_of_its_range():
+    problem = ds.Problem(ds.losses.squared, lambda p: stats.Binomial(n=9, p=p))
+    assert problem.minimax(ds.Reals(lower=0, upper=1)).risk == pytest.approx(1 / 64, rel=1e-7)
+    with pytest.raises(ds.DecisionError, match="invalid"):
+        problem.risk(lambda y: y / 9, [0.5, 1.5])
