@@ -146,6 +146,16 @@ class Sampling:
         factors = self._at_once(thetas) if len(thetas) > 2 and self._takes_arrays is not False else None
         return Laws(factors or self._one_by_one(thetas), self.n or 1, slow=factors is None)
 
+    def _call(self, theta: Any) -> Any:
+        given = self.function(theta)
+        members = given if isinstance(given, tuple | list) else [given]
+        if not any(
+            type(member).__name__ == "Binomial" and np.isnan(getattr(member, "p", 0)).any() for member in members
+        ):
+            return given
+        # SciPy's new Binomial erases a p of 0 or 1, the ends of every range of probabilities. Their neighbours serve.
+        return self.function(map_states(lambda p: np.where(p == 0, 1e-100, np.where(p == 1, 1 - 2**-53, p))[()], theta))
+
     def _one_by_one(self, thetas: Thetas) -> list[Factor]:
         # This is slow, and several steps of one call ask for the thetas of its prior.
         if (last := self._last) is not None and last[0] is thetas:
@@ -161,7 +171,7 @@ class Sampling:
         together = map_states(lambda leaf: np.moveaxis(leaf, 0, -1).copy(), thetas.values)
         try:
             with jax.enable_x64(True), np.errstate(all="ignore"):
-                given = self.function(together)
+                given = self._call(together)
             members = given if self.layout.is_tuple else [given]
             parts = [_read(member, (shape, len(thetas))) for member, shape in zip(members, self.layout.shapes)]
         except Exception:
@@ -185,7 +195,7 @@ class Sampling:
     def _read_one(self, theta: Any) -> tuple[bool, list[_Part]]:
         try:
             with jax.enable_x64(True), np.errstate(all="ignore"):
-                given = self.function(theta)
+                given = self._call(theta)
             is_tuple = isinstance(given, tuple | list) and len(given) > 0
             return is_tuple, [_read(member, None) for member in (given if is_tuple else [given])]
         except ValueError as error:

@@ -100,11 +100,6 @@ def read_family(given: Any) -> Distribution | Multivariate | None:
         return Multivariate(given) if given.event_shape else read_numpyro(given)
     if hasattr(given, "ppf"):
         return _with_sound_quantiles(given, read_classic(given))
-    if type(given).__name__ == "Binomial" and np.isnan(given.p).any():
-        # It erases a p of 0 or 1, which are the ends of every range of probabilities. The classic family takes them.
-        from scipy.stats import binom
-
-        return read_family(binom(**given._original_parameters))
     if hasattr(given, "icdf"):
         return NewStyle(given)
     return Multivariate(given) if names & {"multi_rv_frozen", "gaussian_kde"} else None
@@ -126,7 +121,7 @@ def named_family(given: Any) -> tuple[str, dict[str, Any]] | None:
         if type(given).__name__ in ("Normal", "StandardNormal"):
             return "norm", {"loc": given.mu, "scale": given.sigma}
         if type(given).__name__ == "Binomial":
-            return "binom", dict(given._original_parameters)
+            return "binom", {"n": given.n, "p": given.p}
     return None
 
 
