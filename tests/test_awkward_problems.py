@@ -184,3 +184,11 @@ def test_a_loss_that_repeats_unnoticed_is_answered_near_the_draws():
     decision = ds.bayes_action(loss, draws)
     assert abs(decision.action) < 1e4
     assert decision.risk == pytest.approx(loss(draws[:, None], draws).mean(axis=1).min(), abs=1e-9)
+
+
+def test_a_search_cannot_gain_from_ends_that_cross_by_a_rounding():
+    draws = np.random.default_rng(0).normal(1, 0.2, 40) * 1e-6
+    decision = ds.bayes_action(lambda a, x: float(not a[0] <= x <= a[1]) + 3e5 * (a[1] - a[0]), draws, ds.Intervals())
+    exact = ds.bayes_action(ds.losses.interval(3e5), draws, ds.Intervals())
+    assert decision.action[0] <= decision.action[1]
+    assert decision.risk >= exact.risk - 1e-12

@@ -52,6 +52,8 @@ class FeasibleSet:
 
     def __init__(self, space: Space, lower: Array, upper: Array, cones: Cones | None) -> None:
         self.shape, self.whole = space.shape, isinstance(space, Integers)
+        # An interval's ends get no allowance for rounding: a width just below 0 could earn a loss below the least.
+        self._ordered = isinstance(space, Intervals)
         rows, limits = _own_rows(space) if cones is None else cones.linear
         self.lower, self.upper, self.rows, self.limits = _fold_bounds(lower, upper, rows, limits, self.whole)
         self.cones = cones if cones is not None and cones.curved else None
@@ -72,6 +74,8 @@ class FeasibleSet:
         """Which of the (K, *shape) actions are feasible, up to rounding."""
         points = np.reshape(actions, (len(actions), len(self.lower)))
         inside = self._within(points, points, self.rows, self.limits)
+        if self._ordered:
+            inside &= points[:, 0] <= points[:, 1]
         if self.whole:
             inside &= (points == np.round(points)).all(axis=1)
         if self.cones is not None:
@@ -187,7 +191,7 @@ class FeasibleSet:
         for _ in range(30):
             near = np.clip(point, self.lower, self.upper)
             if self.holds_linear(near):
-                return near
+                return np.array([near.min(), near[1]]) if self._ordered else near
             rows = np.concatenate([self.rows * self.scale, np.eye(size), -np.eye(size)])
             room = [self.limits - self.rows @ near, (self.upper - near) / self.scale, (near - self.lower) / self.scale]
             # Half the tolerance is granted, so that a set of one point is not lost to rounding.
