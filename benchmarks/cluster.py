@@ -33,6 +33,17 @@ def rms_error(action):
     return float(np.sqrt(np.mean((np.asarray(action) - stats.norm.ppf(0.8)) ** 2)))
 
 
+def row(name, values, seconds, peak, decision):
+    return [
+        name,
+        values.nbytes / 1e9,
+        seconds,
+        peak / 1e9,
+        float(decision.certified.mean()),
+        rms_error(decision.action),
+    ]
+
+
 def on_a_cluster():
     problems = 4 * WORKERS * WORKER_BYTES // (8 * DRAWS)
     values = dask.array.random.default_rng(0).standard_normal((problems, DRAWS), chunks=(CHUNK, DRAWS))
@@ -44,14 +55,7 @@ def on_a_cluster():
         seconds = time.perf_counter() - start
         peak = max(client.run(peak_resident_bytes).values())
     name = f"{WORKERS} workers of {WORKER_BYTES / 1e9:g} GB; the larger one's peak"
-    return [
-        name,
-        values.nbytes / 1e9,
-        seconds,
-        peak / 1e9,
-        float(decision.certified.mean()),
-        rms_error(decision.action),
-    ]
+    return row(name, values, seconds, peak, decision)
 
 
 def from_a_file(problems=25_000):
@@ -65,14 +69,7 @@ def from_a_file(problems=25_000):
         seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     name = "memory-mapped float32; NumPy's peak allocation"
-    return [
-        name,
-        values.nbytes / 1e9,
-        seconds,
-        peak / 1e9,
-        float(decision.certified.mean()),
-        rms_error(decision.action),
-    ]
+    return row(name, values, seconds, peak, decision)
 
 
 def main() -> None:

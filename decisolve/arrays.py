@@ -1,6 +1,6 @@
-"""Type names for the arrays that pass between the layers."""
+"""Type names for the arrays that pass between the layers, and small operations on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -27,3 +27,11 @@ def map_states(function: Callable[[Array], Any], states: States) -> Any:
 def take_rows(array: Array, rows: Any) -> Array:
     """Select problems along the first axis, which stays as it is when shared."""
     return array if len(array) == 1 else array[rows]
+
+
+def polynomial(terms: Sequence[Any], x: Any) -> Any:
+    """`terms[0] + terms[1] x + ...` by Horner's rule, in the arithmetic of its arguments: NumPy, jax or symbols."""
+    total = terms[-1]
+    for term in terms[-2::-1]:
+        total = total * x + term
+    return total

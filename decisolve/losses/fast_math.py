@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from decisolve.arrays import polynomial
 from decisolve.losses.primitives import Ops
 
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD  # The bits of sqrt(1 / 2).
@@ -21,17 +22,19 @@ def log(x: Any) -> Any:
     k = (bits - _ROOT_HALF_BITS) >> 52
     m = (bits - (k << 52)).view(np.float64)
     s = (m - 1) / (m + 1)
-    found = k.astype(np.int32) * math.log(2) + 2 * s * _series([1 / n for n in range(1, 22, 2)], s * s)
+    found = k.astype(np.int32) * math.log(2) + 2 * s * polynomial([1 / n for n in range(1, 22, 2)], s * s)
     return jnp.where(x > 0, jnp.where(x < np.inf, found, np.inf), jnp.where(x == 0, -np.inf, np.nan))
 
 
 def log1p(x: Any) -> Any:
-    small = x * _series([(-1.0) ** n / (n + 1) for n in range(9)], x)
+    small = x * polynomial([(-1.0) ** n / (n + 1) for n in range(9)], x)
     return jnp.where(jnp.abs(x) < 2**-6, small, log(1 + x))
 
 
 def expm1(x: Any) -> Any:
-    return jnp.where(jnp.abs(x) < 0.25, x * _series([1 / math.factorial(n) for n in range(1, 13)], x), jnp.exp(x) - 1)
+    return jnp.where(
+        jnp.abs(x) < 0.25, x * polynomial([1 / math.factorial(n) for n in range(1, 13)], x), jnp.exp(x) - 1
+    )
 
 
 def cosh(x: Any) -> Any:
@@ -45,7 +48,7 @@ def logcosh(x: Any) -> Any:
 
 def sinh(x: Any) -> Any:
     grown = jnp.exp(jnp.abs(x))
-    small = x * _series([1 / math.factorial(n) for n in range(1, 13, 2)], x * x)
+    small = x * polynomial([1 / math.factorial(n) for n in range(1, 13, 2)], x * x)
     large = 0.5 * grown - 0.5 / grown
     return jnp.where(jnp.abs(x) < 0.25, small, jnp.where(x < 0, -large, large))
 
@@ -67,13 +70,6 @@ def _any_power(x: Any, y: Any) -> Any:
 
 def logaddexp(p: Any, q: Any) -> Any:
     return jnp.maximum(p, q) + log1p(jnp.exp(jnp.where(p == q, 0.0, -jnp.abs(p - q))))
-
-
-def _series(coefficients: list[float], x: Any) -> Any:
-    total = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
-        total = total * x + coefficient
-    return total
 
 
 FAST_OPS: Ops = {

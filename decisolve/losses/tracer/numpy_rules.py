@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from decisolve.arrays import polynomial
 from decisolve.losses.graph import Step, Untraceable
 from decisolve.losses.primitives import CURVES
 from decisolve.losses.tracer.symbols import (
@@ -187,13 +188,6 @@ def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
     return a
 
 
-def _polyval(p: Any, x: Any) -> Any:
-    total, *rest = p
-    for coefficient in rest:
-        total = total * x + coefficient
-    return total
-
-
 def _move_one(function: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
     return rearrange(lambda positions: function(positions, *args, **kwargs), a)
 
@@ -288,7 +282,7 @@ _FUNCTIONS: dict[Any, Any] = {
     np.mean: _mean,
     np.var: _var,
     np.diff: _diff,
-    np.polyval: _polyval,
+    np.polyval: lambda p, x: polynomial([*p][::-1], x),
     np.linalg.norm: _norm,
     np.sum: partial(reduce, UFUNCS[np.add]),
     np.prod: partial(reduce, np.multiply),

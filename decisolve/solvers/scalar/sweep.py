@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from decisolve.arrays import Array
+from decisolve.arrays import Array, polynomial
 from decisolve.losses.analysis.pieces import Pieces, find_pieces
 from decisolve.losses.analysis.switches import offsets_to_switches, switches
 from decisolve.losses.loss import PIECE
@@ -85,7 +85,7 @@ def _sum_pieces(pieces: Pieces, objective: Objective, origin: Array) -> _Cells:
     ]
     changes, places = [term[1:] - term[:-1] for term in weighted], pieces.knots - origin
     if objective.traced.has_jumps:
-        places = places + np.copysign(pieces.blur, _polynomial(changes, places))
+        places = places + np.copysign(pieces.blur, polynomial(changes, places))
     by_problem = lambda array: array.transpose(1, 0, 2).reshape(size, -1)
     order = np.argsort(by_problem(places), axis=1)
     count = order.shape[1]
@@ -119,14 +119,7 @@ def _minimise_cells(cells: _Cells, lower: Array, upper: Array) -> tuple[Array, A
         places = np.where(terms[2] > 0, vertex, np.where(terms[1] + terms[2] * (left + right) < 0, right, left))
     reach = np.minimum(np.abs(places), np.abs(edges[:, [1, -2]]).max(axis=1, keepdims=True))
     outside = (edges[:, 1:] < lower) | (edges[:, :-1] > upper)
-    return ends, places, np.where(outside, np.inf, _polynomial(terms, places) - _polynomial(cells.rounding, reach))
-
-
-def _polynomial(terms: list[Array], x: Array) -> Array:
-    total = terms[-1]
-    for term in terms[-2::-1]:
-        total = total * x + term
-    return total
+    return ends, places, np.where(outside, np.inf, polynomial(terms, places) - polynomial(cells.rounding, reach))
 
 
 def _attain(
