@@ -11,8 +11,8 @@ from decisolve.errors import DecisionError, Infeasible, Unbounded
 from decisolve.posteriors.distributions.density import Density
 from decisolve.posteriors.draws import Draws
 from decisolve.progress import show_progress
-from decisolve.rules.choices import Mix
-from decisolve.rules.no_data import minimax_action
+from decisolve.rules.games.no_data import minimax_action
+from decisolve.rules.model.choices import Mix
 from decisolve.rules.problem import Problem
 from decisolve.rules.results import Admissibility, Minimax, WorstCase
 from decisolve.rules.rule import Rule

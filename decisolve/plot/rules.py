@@ -9,9 +9,9 @@ from decisolve.arrays import Array, States
 from decisolve.display.text import brief, number
 from decisolve.errors import DecisionError
 from decisolve.plot.canvas import ACCENT, MAIN, PLAIN, heat_map, legend, name_ticks, one_axes, panels, whole_ticks
+from decisolve.rules.model.thetas import Box, product, read_thetas
 from decisolve.rules.problem import Problem
 from decisolve.rules.results import Minimax
-from decisolve.rules.thetas import Box, product, read_thetas
 
 # Points along each axis of a range, by the number of dimensions.
 _POINTS = {1: 201, 2: 41}

@@ -12,22 +12,22 @@ from decisolve.arrays import Array
 from decisolve.errors import DecisionError
 from decisolve.posteriors.draws import Draws
 from decisolve.progress import progress
-from decisolve.rules import averages
-from decisolve.rules.admissibility import Inquiry
-from decisolve.rules.choices import Policy
-from decisolve.rules.functions import FunctionPolicy, space_of_rule
-from decisolve.rules.game import Game
-from decisolve.rules.grids import MAX_POINTS
-from decisolve.rules.minimax import least_favourable, solve_game
-from decisolve.rules.priors import Atoms, Impossible, Posterior, check_possible, read_prior
+from decisolve.rules.bayes import averages
+from decisolve.rules.bayes.priors import Atoms, Impossible, Posterior, check_possible, read_prior
+from decisolve.rules.games.admissibility import Inquiry
+from decisolve.rules.games.game import Game
+from decisolve.rules.games.minimax import least_favourable, solve_game
+from decisolve.rules.model.choices import Policy
+from decisolve.rules.model.functions import FunctionPolicy, space_of_rule
+from decisolve.rules.model.grids import MAX_POINTS
+from decisolve.rules.model.sampling import Sampling
+from decisolve.rules.model.scoring import REALS, Scorer, as_single_space, check_tol
+from decisolve.rules.model.summaries import sufficient_summary
+from decisolve.rules.model.thetas import Box, Thetas, grid_of, is_one_theta, read_thetas
 from decisolve.rules.results import Admissibility, Minimax, WorstCase
-from decisolve.rules.risk import RiskCurve
+from decisolve.rules.risk.curve import RiskCurve
+from decisolve.rules.risk.search import grid_axes, worst_case
 from decisolve.rules.rule import Rule
-from decisolve.rules.sampling import Sampling
-from decisolve.rules.scoring import REALS, Scorer, as_single_space, check_tol
-from decisolve.rules.search import grid_axes, worst_case
-from decisolve.rules.summaries import sufficient_summary
-from decisolve.rules.thetas import Box, Thetas, grid_of, is_one_theta, read_thetas
 from decisolve.threads import one_blas_thread
 
 

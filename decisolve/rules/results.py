@@ -13,8 +13,8 @@ from decisolve.display.table import Table
 from decisolve.display.text import Summary, brief, number
 from decisolve.posteriors.batch import Batch
 from decisolve.posteriors.draws import Draws
+from decisolve.rules.model.thetas import Thetas
 from decisolve.rules.rule import Rule
-from decisolve.rules.thetas import Thetas
 
 
 @dataclass(frozen=True, repr=False, eq=False)

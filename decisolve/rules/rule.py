@@ -16,16 +16,16 @@ from decisolve.display.table import Table, as_objects
 from decisolve.display.text import Summary, brief
 from decisolve.errors import DecisionError
 from decisolve.posteriors.batch import Batch
-from decisolve.rules.averages import bayes_risk
-from decisolve.rules.choices import Choice, Mix, Policy
-from decisolve.rules.functions import FunctionPolicy
-from decisolve.rules.layout import Layout
-from decisolve.rules.policies import Lookup
-from decisolve.rules.priors import Prior, check_possible
-from decisolve.rules.sampling import Laws, Sampling
-from decisolve.rules.scoring import Scorer
-from decisolve.rules.summaries import without_summary
-from decisolve.rules.thetas import Thetas
+from decisolve.rules.bayes.averages import bayes_risk
+from decisolve.rules.bayes.policies import Lookup
+from decisolve.rules.bayes.priors import Prior, check_possible
+from decisolve.rules.model.choices import Choice, Mix, Policy
+from decisolve.rules.model.functions import FunctionPolicy
+from decisolve.rules.model.layout import Layout
+from decisolve.rules.model.sampling import Laws, Sampling
+from decisolve.rules.model.scoring import Scorer
+from decisolve.rules.model.summaries import without_summary
+from decisolve.rules.model.thetas import Thetas
 from decisolve.spaces import Finite, Space
 
 _TYPICAL_POINTS = 256

@@ -18,11 +18,7 @@ from decisolve.arrays import Array
 from decisolve.blocks import map_blocks
 from decisolve.decisions.integration.integrated import solve_integrated
 from decisolve.errors import DecisionError
-from decisolve.rules.choices import Policy
-from decisolve.rules.factors import TABLE_DEPTH, Coordinate
-from decisolve.rules.grids import MAX_POINTS
-from decisolve.rules.integration import integrate
-from decisolve.rules.policies import (
+from decisolve.rules.bayes.policies import (
     ROUGH_TOL,
     SEARCH_COST,
     BayesOnAtoms,
@@ -31,13 +27,17 @@ from decisolve.rules.policies import (
     cost_of,
     on_quadrature,
 )
-from decisolve.rules.priors import Atoms, Continuous, Prior
-from decisolve.rules.quasi_random import SCRAMBLINGS, mean_and_error, uniforms
-from decisolve.rules.risk import RiskCurve
-from decisolve.rules.sampling import Laws, Model
-from decisolve.rules.scoring import Scorer, checked, weighted
-from decisolve.rules.summaries import Summarised, sufficient_summary
-from decisolve.rules.thetas import Thetas
+from decisolve.rules.bayes.priors import Atoms, Continuous, Prior
+from decisolve.rules.model.choices import Policy
+from decisolve.rules.model.factors import TABLE_DEPTH, Coordinate
+from decisolve.rules.model.grids import MAX_POINTS
+from decisolve.rules.model.sampling import Laws, Model
+from decisolve.rules.model.scoring import Scorer, checked, weighted
+from decisolve.rules.model.summaries import Summarised, sufficient_summary
+from decisolve.rules.model.thetas import Thetas
+from decisolve.rules.risk.curve import RiskCurve
+from decisolve.rules.risk.integration import integrate
+from decisolve.rules.risk.quasi_random import SCRAMBLINGS, mean_and_error, uniforms
 from decisolve.spaces import Region
 
 # Evaluations of the loss that a sum or an integral over both theta and the data may take.

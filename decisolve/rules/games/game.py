@@ -8,17 +8,17 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
-from decisolve.rules.choices import Choice, Policy
-from decisolve.rules.grids import MAX_POINTS, Grid, check_size, data_grid, too_large
-from decisolve.rules.mixing import Budget, mixed_play
-from decisolve.rules.newton import newton_play
-from decisolve.rules.sampling import Model
-from decisolve.rules.scoring import Offset, Scorer
-from decisolve.rules.search import grid_axes, peaks
-from decisolve.rules.steps import finer_cells
-from decisolve.rules.summaries import Summarised, sufficient_summary
-from decisolve.rules.table import Play, Table
-from decisolve.rules.thetas import Box, Thetas, grid_of, product
+from decisolve.rules.games.mixing import Budget, mixed_play
+from decisolve.rules.games.newton import newton_play
+from decisolve.rules.games.steps import finer_cells
+from decisolve.rules.games.table import Play, Table
+from decisolve.rules.model.choices import Choice, Policy
+from decisolve.rules.model.grids import MAX_POINTS, Grid, check_size, data_grid, too_large
+from decisolve.rules.model.sampling import Model
+from decisolve.rules.model.scoring import Offset, Scorer
+from decisolve.rules.model.summaries import Summarised, sufficient_summary
+from decisolve.rules.model.thetas import Box, Thetas, grid_of, product
+from decisolve.rules.risk.search import grid_axes, peaks
 
 _MAX_ROUNDS = 30
 _FIRST_THETAS = 48

@@ -12,8 +12,8 @@ from numpy.polynomial.legendre import leggauss
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
 from decisolve.posteriors.distributions.distribution import Distribution
-from decisolve.rules.factors import TABLE_DEPTH, Coordinate, Factor
-from decisolve.rules.sampling import Laws
+from decisolve.rules.model.factors import TABLE_DEPTH, Coordinate, Factor
+from decisolve.rules.model.sampling import Laws
 
 # Entries of one likelihood table: 1 GiB of float64.
 MAX_TABLE = 2**27

@@ -15,12 +15,12 @@ from decisolve.decisions.integration.integrated import solve_integrated
 from decisolve.decisions.integration.true_risk import TrueRisk, defined
 from decisolve.errors import DecisionError, Unbounded
 from decisolve.posteriors.distributions.distribution import Distribution
-from decisolve.rules.choices import Choice, Policy
-from decisolve.rules.grids import Grid
-from decisolve.rules.priors import Atoms, Continuous, Impossible, Prior
-from decisolve.rules.sampling import Laws, Model
-from decisolve.rules.scoring import Scorer, best_option, weighted
-from decisolve.rules.summaries import without_summary
+from decisolve.rules.bayes.priors import Atoms, Continuous, Impossible, Prior
+from decisolve.rules.model.choices import Choice, Policy
+from decisolve.rules.model.grids import Grid
+from decisolve.rules.model.sampling import Laws, Model
+from decisolve.rules.model.scoring import Scorer, best_option, weighted
+from decisolve.rules.model.summaries import without_summary
 from decisolve.solvers.solution import Solution
 from decisolve.spaces import Region
 

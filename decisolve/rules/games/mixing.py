@@ -6,10 +6,10 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError, Unbounded
-from decisolve.rules.choices import Choice
-from decisolve.rules.interior import solve_mixed_game
-from decisolve.rules.scoring import Scorer, average, weighted
-from decisolve.rules.table import Play, Table, goal, heaviest
+from decisolve.rules.games.interior import solve_mixed_game
+from decisolve.rules.games.table import Play, Table, goal, heaviest
+from decisolve.rules.model.choices import Choice
+from decisolve.rules.model.scoring import Scorer, average, weighted
 from decisolve.spaces import Finite, Integers
 
 MAX_ROUNDS = 60

@@ -15,9 +15,9 @@ from decisolve.arrays import Array, map_states
 from decisolve.errors import DecisionError
 from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.distributions.families import Multivariate, named_family, read_family
-from decisolve.rules.factors import TABLE_DEPTH, Coordinate, Counts, Factor, Gaussian, Sampled, stack
-from decisolve.rules.layout import Layout
-from decisolve.rules.thetas import Thetas
+from decisolve.rules.model.factors import TABLE_DEPTH, Coordinate, Counts, Factor, Gaussian, Sampled, stack
+from decisolve.rules.model.layout import Layout
+from decisolve.rules.model.thetas import Thetas
 
 _Part = tuple[tuple[int, ...], list[Factor]]
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.rules.choices import Choice
-from decisolve.rules.interior import prior_step, reach
-from decisolve.rules.replies import Replies
-from decisolve.rules.table import Play, Table, goal
+from decisolve.rules.games.interior import prior_step, reach
+from decisolve.rules.games.replies import Replies
+from decisolve.rules.games.table import Play, Table, goal
+from decisolve.rules.model.choices import Choice
 from decisolve.spaces import Reals
 
 _MAX_STEPS = 300

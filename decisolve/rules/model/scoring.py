@@ -14,8 +14,8 @@ from decisolve.blocks import map_blocks
 from decisolve.errors import DecisionError
 from decisolve.losses.loss import Loss
 from decisolve.losses.reading import read_loss
-from decisolve.rules.choices import Choice
-from decisolve.rules.thetas import Thetas
+from decisolve.rules.model.choices import Choice
+from decisolve.rules.model.thetas import Thetas
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.route import solve
 from decisolve.solvers.solution import Solution

@@ -16,9 +16,9 @@ from decisolve.losses.graph import ACTION, Builder
 from decisolve.losses.loss import Loss, TracedLoss, named_states, table_shape
 from decisolve.posteriors.batch import Batch
 from decisolve.progress import progress
-from decisolve.rules.scoring import REALS, Scorer, as_single_space, checked
-from decisolve.rules.search import peaks
-from decisolve.rules.thetas import Box, Thetas, grid_of, read_thetas
+from decisolve.rules.model.scoring import REALS, Scorer, as_single_space, checked
+from decisolve.rules.model.thetas import Box, Thetas, grid_of, read_thetas
+from decisolve.rules.risk.search import peaks
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.route import solve
 from decisolve.solvers.solution import Solution

@@ -9,18 +9,18 @@ from functools import partial
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.rules.choices import Choice, Policy
-from decisolve.rules.game import Game, Stage
-from decisolve.rules.grids import MAX_TABLE, Cells, Grid, Nodes, data_grid
-from decisolve.rules.mixing import Budget, mixed_play
-from decisolve.rules.policies import BayesOnAtoms, Lookup
-from decisolve.rules.priors import Atoms
-from decisolve.rules.risk import RiskCurve
-from decisolve.rules.scoring import REALS, Scorer
-from decisolve.rules.search import peaks
-from decisolve.rules.steps import purified
-from decisolve.rules.table import Play, Table, heaviest
-from decisolve.rules.thetas import Thetas
+from decisolve.rules.bayes.policies import BayesOnAtoms, Lookup
+from decisolve.rules.bayes.priors import Atoms
+from decisolve.rules.games.game import Game, Stage
+from decisolve.rules.games.mixing import Budget, mixed_play
+from decisolve.rules.games.steps import purified
+from decisolve.rules.games.table import Play, Table, heaviest
+from decisolve.rules.model.choices import Choice, Policy
+from decisolve.rules.model.grids import MAX_TABLE, Cells, Grid, Nodes, data_grid
+from decisolve.rules.model.scoring import REALS, Scorer
+from decisolve.rules.model.thetas import Thetas
+from decisolve.rules.risk.curve import RiskCurve
+from decisolve.rules.risk.search import peaks
 
 _MAX_NODES = 12_000
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.rules.table import Table
+from decisolve.rules.games.table import Table
 from decisolve.spaces import Region
 
 _MAX_STEPS = 12

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.rules.choices import Choice, Policy
-from decisolve.rules.grids import MAX_TABLE, Cells, Grid
-from decisolve.rules.table import Play, Table
+from decisolve.rules.games.table import Play, Table
+from decisolve.rules.model.choices import Choice, Policy
+from decisolve.rules.model.grids import MAX_TABLE, Cells, Grid
 
 # A step that is misplaced within a cell of this probability costs about its square.
 _FINE_MASS = 1e-6

@@ -9,19 +9,19 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.errors import Unbounded
-from decisolve.rules.choices import Policy
-from decisolve.rules.game import Game, Stage
-from decisolve.rules.grids import Cells, Grid, data_grid
-from decisolve.rules.minimax import policy_of, solve_game
-from decisolve.rules.policies import BayesOnAtoms, Lookup
-from decisolve.rules.priors import Atoms, Impossible
-from decisolve.rules.risk import RiskCurve, on_examples, reads_only
-from decisolve.rules.sampling import Model
-from decisolve.rules.scoring import Scorer, average, weighted
-from decisolve.rules.search import worst_case
-from decisolve.rules.steps import around_steps
-from decisolve.rules.summaries import Summarised
-from decisolve.rules.thetas import Box, Thetas, grid_of
+from decisolve.rules.bayes.policies import BayesOnAtoms, Lookup
+from decisolve.rules.bayes.priors import Atoms, Impossible
+from decisolve.rules.games.game import Game, Stage
+from decisolve.rules.games.minimax import policy_of, solve_game
+from decisolve.rules.games.steps import around_steps
+from decisolve.rules.model.choices import Policy
+from decisolve.rules.model.grids import Cells, Grid, data_grid
+from decisolve.rules.model.sampling import Model
+from decisolve.rules.model.scoring import Scorer, average, weighted
+from decisolve.rules.model.summaries import Summarised
+from decisolve.rules.model.thetas import Box, Thetas, grid_of
+from decisolve.rules.risk.curve import RiskCurve, on_examples, reads_only
+from decisolve.rules.risk.search import worst_case
 from decisolve.spaces import Integers, Region
 
 # Risks this close, as a share of the regret at their theta, count as equal.

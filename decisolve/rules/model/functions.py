@@ -13,10 +13,10 @@ from decisolve.arrays import Array
 from decisolve.errors import DecisionError
 from decisolve.losses.loss import TracedLoss, state_key
 from decisolve.losses.tracer.tracing import Slot, trace
-from decisolve.rules.choices import Choice, Mix
-from decisolve.rules.layout import Layout
-from decisolve.rules.sampling import Sampling
-from decisolve.rules.thetas import Thetas
+from decisolve.rules.model.choices import Choice, Mix
+from decisolve.rules.model.layout import Layout
+from decisolve.rules.model.sampling import Sampling
+from decisolve.rules.model.thetas import Thetas
 from decisolve.spaces import Finite, Reals, Space
 
 _PROBES = 16

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.rules.choices import Choice
-from decisolve.rules.scoring import Scorer, average, best_option, checked, weighted
-from decisolve.rules.thetas import Thetas
+from decisolve.rules.model.choices import Choice
+from decisolve.rules.model.scoring import Scorer, average, best_option, checked, weighted
+from decisolve.rules.model.thetas import Thetas
 
 # The linear system of an interior-point step has a row for each working theta.
 MAX_WORKING = 1500

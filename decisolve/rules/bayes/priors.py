@@ -17,11 +17,11 @@ from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.distributions.families import Multivariate, read_family
 from decisolve.posteriors.distributions.tabulated import Tabulated
 from decisolve.posteriors.reading import as_posterior
-from decisolve.rules.factors import Coordinate, Gaussian
-from decisolve.rules.grids import MAX_POINTS
-from decisolve.rules.quasi_random import sobol
-from decisolve.rules.sampling import Laws, Model, multivariate_factor
-from decisolve.rules.thetas import Thetas, read_atoms
+from decisolve.rules.model.factors import Coordinate, Gaussian
+from decisolve.rules.model.grids import MAX_POINTS
+from decisolve.rules.model.sampling import Laws, Model, multivariate_factor
+from decisolve.rules.model.thetas import Thetas, read_atoms
+from decisolve.rules.risk.quasi_random import sobol
 
 # A discrete prior is followed this far down its log probability, so that surprising data still find it.
 _PRIOR_DEPTH = 700.0

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from decisolve.arrays import Array
-from decisolve.rules.choices import Choice, Policy
-from decisolve.rules.policies import cost_of
-from decisolve.rules.priors import Impossible
+from decisolve.rules.bayes.policies import cost_of
+from decisolve.rules.bayes.priors import Impossible
+from decisolve.rules.model.choices import Choice, Policy
 
 _NODES = chebyshev.chebpts2(18)
 _COEFFICIENTS = np.linalg.inv(chebyshev.chebvander(_NODES, len(_NODES) - 1))

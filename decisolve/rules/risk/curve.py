@@ -12,18 +12,18 @@ from scipy.special import ndtr
 from decisolve.arrays import Array
 from decisolve.blocks import map_blocks
 from decisolve.progress import progress
-from decisolve.rules.choices import Choice, Policy
-from decisolve.rules.factors import Coordinate
-from decisolve.rules.functions import same_choices
-from decisolve.rules.grids import MAX_POINTS, Grid, Values
-from decisolve.rules.integration import integrate
-from decisolve.rules.policies import SEARCH_COST, cost_of
-from decisolve.rules.quasi_random import mean_and_error, uniforms
-from decisolve.rules.sampling import Laws, Model
-from decisolve.rules.scoring import Scorer, checked
-from decisolve.rules.shortcuts import Fitting, Remembering
-from decisolve.rules.summaries import Summarised, Summary, summaries
-from decisolve.rules.thetas import Thetas
+from decisolve.rules.bayes.policies import SEARCH_COST, cost_of
+from decisolve.rules.model.choices import Choice, Policy
+from decisolve.rules.model.factors import Coordinate
+from decisolve.rules.model.functions import same_choices
+from decisolve.rules.model.grids import MAX_POINTS, Grid, Values
+from decisolve.rules.model.sampling import Laws, Model
+from decisolve.rules.model.scoring import Scorer, checked
+from decisolve.rules.model.summaries import Summarised, Summary, summaries
+from decisolve.rules.model.thetas import Thetas
+from decisolve.rules.risk.integration import integrate
+from decisolve.rules.risk.quasi_random import mean_and_error, uniforms
+from decisolve.rules.risk.shortcuts import Fitting, Remembering
 from decisolve.spaces import Finite, Integers
 
 # The error allowed to a panel, by the number of continuous dimensions.

@@ -11,10 +11,10 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
-from decisolve.rules.choices import Choice, Policy
-from decisolve.rules.factors import TABLE_DEPTH, Coordinate, Counts, Factor
-from decisolve.rules.sampling import Laws, Model
-from decisolve.rules.thetas import Thetas
+from decisolve.rules.model.choices import Choice, Policy
+from decisolve.rules.model.factors import TABLE_DEPTH, Coordinate, Counts, Factor
+from decisolve.rules.model.sampling import Laws, Model
+from decisolve.rules.model.thetas import Thetas
 
 _MAX_CATEGORIES = 12
 # Equal observations are possible, but at a spread of exactly 0 the density of the spread is 0 at every theta.

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.rules.sampling import Model
-from decisolve.rules.thetas import Box, Thetas, product
+from decisolve.rules.model.sampling import Model
+from decisolve.rules.model.thetas import Box, Thetas, product
 
 Curve = Callable[[Array], Array]
 

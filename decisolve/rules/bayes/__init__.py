@@ -1,0 +1,1 @@
+"""Priors, Bayes rules and Bayes risks. Start at `averages.py`."""

@@ -1,0 +1,1 @@
+"""Games against nature: minimax rules and actions, and admissibility. Start at `minimax.py`."""
