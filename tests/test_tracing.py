@@ -53,7 +53,7 @@ def check(function, shape):
 
 @pytest.mark.parametrize("name", CURVES)
 def test_each_curve(name):
-    check(lambda a, x: CURVES[name].numpy(a + x), ())
+    check(lambda a, x: CURVES[name].numpy(a + x + (name == "acosh")), ())
 
 
 @pytest.mark.parametrize("body", SHARED)
@@ -69,15 +69,95 @@ def test_jax_spelling(body):
 
 
 def test_an_unknown_primitive_is_solved_but_not_proven():
-    draws = RNG.normal(size=(200, 3))
-    decision = ds.bayes_action(lambda a, x: (a - x[jnp.argsort(x)[1]]) ** 2, draws)
-    assert decision.action == pytest.approx(np.median(draws, axis=1).mean(), abs=1e-7)
+    draws = RNG.normal(size=200)
+    decision = ds.bayes_action(lambda a, x: (a - jax.scipy.special.i0(x)) ** 2, draws)
+    assert decision.action == pytest.approx(np.i0(draws).mean(), abs=1e-7)
     assert not decision.certified
 
 
 def test_a_trace_that_differs_from_the_function_is_not_used():
     decision = ds.bayes_action(lambda a, x: (a - x - isinstance(x, float)) ** 2, [1.0, 2.0])
     assert (decision.action, decision.certified) == (pytest.approx(2.5), False)
+
+
+COSTS, EDGES = np.array([1.0, 3, 2, 5]), np.array([0.2, 0.5, 0.8])
+LISTED, KEYED, ON_DEVICE = COSTS.tolist(), dict(zip((0, 1, 2, 3), COSTS)), jnp.array(COSTS)
+TABLE = RNG.uniform(size=(4, 4))
+
+
+def filled_in(a, x):
+    errors = np.zeros(3)
+    for i in range(3):
+        errors[i] = a[i] - x[i]
+    errors[errors < 0] *= -4
+    np.minimum(errors, 0.7, out=errors)
+    return errors.sum()
+
+
+class Model:
+    weights = jnp.array([1.0, 2, 3])
+
+    def excess(self, error):
+        return jax.nn.relu(error) if error[0] > 0 else jnp.abs(error)
+
+    def __call__(self, a, x):
+        return self.weights @ self.excess(a - x)
+
+
+ON_COUNTS = [
+    lambda a, x: (COSTS[x] + LISTED[x - 1] + KEYED[x] + ON_DEVICE[x] + np.take(COSTS, x)) * a.sum(),
+    lambda a, x: TABLE[x, :3] @ a + TABLE[1, x] + TABLE[x][3 - x] + np.array([4, 1, 2, 3])[int(x)],
+    lambda a, x: jax.lax.switch(x, [jnp.min, jnp.max, jnp.sum, jnp.prod], a) + jax.nn.one_hot(x // 2, 3) @ a,
+]
+ON_VECTORS = [
+    filled_in,
+    Model(),
+    lambda a, x: (a - x)[a > x].sum() + np.mean(x[x >= x.min()] ** 2) + np.any((a - x)[x > 0.5] > 0),
+    lambda a, x: [1, 4][int(a[0] < x[0])] + {True: 2, False: 5}[a[1] < x[1]] * float(a[2] > x[2]),
+    lambda a, x: COSTS[np.digitize(a, EDGES)] @ x + COSTS[np.searchsorted(EDGES, x[0])] * np.digitize(a[0], -EDGES + 1),
+    lambda a, x: x[np.argmax(a)] + a[np.argsort(x)] @ EDGES + np.quantile(a - x, 0.9) + np.sort(np.outer(a, x))[1, 0],
+    lambda a, x: np.linalg.solve(MATRIX, a - x) @ np.cross(a, x) + np.trapezoid(a, x) + np.maximum.accumulate(a)[1],
+    lambda a, x: np.arctan2(a - x, x - 0.5).sum() + scipy.special.gamma(-3 * a[0]) + scipy.special.log_ndtr(-99 * a[1]),
+    lambda a, x: jax.lax.scan(lambda left, sold: (jnp.maximum(left - sold, 0), left), a[0], x, reverse=True)[1] @ a,
+    lambda a, x: jax.lax.top_k(a - x, 2)[0].sum() + jax.scipy.stats.multivariate_normal.logpdf(x, a, MATRIX @ MATRIX.T),
+    lambda a, x: (jax.scipy.special.kl_div(a, x) + 2 * jax.scipy.special.rel_entr(x, a)).sum() + a.at[0].add(1) @ x,
+    lambda a, x: (a[0] > x[0]).astype(float) + (a[1] - x[1]).clip(min=0),
+]
+
+
+@pytest.mark.parametrize("function", ON_COUNTS + ON_VECTORS, ids=range(len(ON_COUNTS + ON_VECTORS)))
+def test_tables_masks_orderings_and_mixed_libraries(function):
+    states = RNG.integers(0, 4, (1, 20)) if function in ON_COUNTS else RNG.uniform(size=(1, 20, 3))
+    actions, space = RNG.uniform(size=(1, 20, 3)), ds.Reals(3, lower=0.01, upper=0.99)
+    loss, called = read_loss(function, space, states), read_loss(function, space, states, traced=False)
+    assert loss.traced, loss.reason
+    np.testing.assert_allclose(loss.values(actions, states, {}), called.values(actions, states, {}), rtol=1e-10)
+
+
+def test_a_table_of_states_is_proven():
+    kinds = RNG.integers(0, 4, 300)
+    decision = ds.bayes_action(lambda a, x: COSTS[x] * (a - x) ** 2, kinds)
+    assert (decision.action, decision.certified) == (pytest.approx(np.average(kinds, weights=COSTS[kinds])), True)
+
+
+def test_a_state_that_is_not_in_the_table_is_never_passed_over():
+    kinds = np.insert(RNG.integers(0, 4, 300), 7, 4)
+    with pytest.raises((IndexError, ds.DecisionError)):
+        ds.bayes_action(lambda a, x: a**2 + (COSTS[x] > a if a > 1 else 0), kinds, ds.Reals(lower=0, upper=2))
+    guarded = ds.bayes_action(lambda a, x: (a - (COSTS[x] if x < 4 else 0)) ** 2, kinds)
+    assert (guarded.action, guarded.certified) == (pytest.approx(np.append(COSTS, 0)[kinds].mean()), True)
+
+
+def test_an_action_that_is_not_in_the_table_is_the_users_error():
+    loss = lambda a, x: TABLE[a, x]
+    assert ds.bayes_action(loss, [0, 1, 1], ds.Integers(lower=0, upper=3)).action == (TABLE @ [1, 2, 0, 0]).argmin()
+    with pytest.raises(IndexError):
+        ds.bayes_action(loss, [0, 1, 1], ds.Integers(lower=0, upper=4))
+
+
+def test_a_probit_loss_is_convex_however_far_out():
+    decision = ds.bayes_action(lambda a, x: -scipy.special.log_ndtr(a - x) - scipy.special.log_ndtr(x - a), [-300, 500])
+    assert (decision.action, decision.certified) == (pytest.approx(100), True)
 
 
 @pytest.mark.parametrize("name", FAST_OPS)

@@ -76,7 +76,22 @@ def xlogx(x: Any) -> Any:
     return jnp.where(x == 0, 0.0, x * jnp.log(x))
 
 
+def log_ndtr(x: Any) -> Any:
+    return jax.scipy.special.log_ndtr(x, series_order=8)
+
+
 _xlogx = _with_slope(xlogx, lambda x, dx: dx * (jnp.log(x + _TINY) + 1))
+
+_log_ndtr: Any = _with_slope(
+    log_ndtr,
+    # Far below 0 the exponent cancels, and a series takes over.
+    lambda x, dx: (
+        dx
+        * jnp.where(
+            x < -100, -x - 1 / x + 2 / x**3 - 10 / x**5, jnp.exp(-(x**2) / 2 - _log_ndtr(x)) / (2 * np.pi) ** 0.5
+        )
+    ),
+)
 _logcosh = _with_slope(lambda x: jnp.log(jnp.cosh(x)), lambda x, dx: dx * jnp.tanh(x))
 
 CURVES = {
@@ -93,6 +108,7 @@ CURVES = {
     "sinh": Curve(np.sinh, jnp.sinh, Z_SHAPED),
     "tanh": Curve(np.tanh, jnp.tanh, S_SHAPED),
     "asinh": Curve(np.arcsinh, jnp.arcsinh, S_SHAPED),
+    "acosh": Curve(np.arccosh, jnp.arccosh, CONCAVE, domain=(1.0, np.inf)),
     "atanh": Curve(np.arctanh, jnp.arctanh, Z_SHAPED, domain=(-1.0, 1.0)),
     "asin": Curve(np.arcsin, jnp.arcsin, Z_SHAPED, domain=(-1.0, 1.0)),
     "acos": Curve(np.arccos, jnp.arccos, S_SHAPED, turn=np.inf, domain=(-1.0, 1.0)),
@@ -101,6 +117,7 @@ CURVES = {
     "erf": Curve(scipy.special.erf, _erf, S_SHAPED),
     "erfc": Curve(scipy.special.erfc, _erfc, Z_SHAPED, turn=np.inf),
     "erf_inv": Curve(scipy.special.erfinv, _erf_inv, Z_SHAPED, domain=(-1.0, 1.0)),
+    "log_ndtr": Curve(scipy.special.log_ndtr, _log_ndtr, CONCAVE),
     "lgamma": Curve(scipy.special.gammaln, jax.lax.lgamma, CONVEX, 1.4616321449683623, (0.0, np.inf), wild=True),
     "digamma": Curve(scipy.special.psi, _digamma, CONCAVE, domain=(_TINY, np.inf), wild=True),
     "floor": Curve(np.floor, jnp.floor, None),

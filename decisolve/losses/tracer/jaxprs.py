@@ -5,25 +5,63 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import jax.scipy.special
 import numpy as np
 import scipy.special
 from jax.extend.core import Literal
 
 from decisolve.losses.graph import Untraceable
 from decisolve.losses.primitives import CURVES
-from decisolve.losses.tracer import numpy_rules  # noqa: F401  (teaches symbols the NumPy functions)
-from decisolve.losses.tracer.symbols import Symbol, rearrange
+from decisolve.losses.tracer import ordering
+from decisolve.losses.tracer.symbols import Symbol, as_symbols, find_recorder, rearrange
+
+# The most entries in the matrix of a linear primitive.
+MAX_MATRIX = 2**18
 
 
-def replay(function: Callable[..., Any], *args: Any) -> Any:
-    """Call a jax function on pytrees of symbols."""
-    symbols = jax.tree.leaves(args)
-    abstract = jax.tree.map(lambda s: jax.ShapeDtypeStruct(s.shape, bool if s.boolean else np.float64), args)
+def replay(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a jax function on arguments that hold symbols."""
+    # jax would keep its float64 conversion of the user's own array, and hand it to their float32 code.
+    given, layout = jax.tree.flatten((args, kwargs))
+    given = [leaf.copy() if type(leaf) is np.ndarray else leaf for leaf in given]
+    symbols = [leaf for leaf in given if isinstance(leaf, Symbol)]
+
+    # A new function defeats jax's cache of traces, which would not see a changed global.
+    def call(*tracers: Any) -> Any:
+        waiting = iter(tracers)
+        args, kwargs = jax.tree.unflatten(layout, [next(waiting) if isinstance(x, Symbol) else x for x in given])
+        return function(*args, **kwargs)
+
     with jax.enable_x64(True), np.errstate(all="ignore"):
-        # A new lambda defeats jax's cache of traces, which would not see a changed global.
-        jaxpr, shapes = jax.make_jaxpr(lambda *inner: function(*inner), return_shape=True)(*abstract)
+        abstract = [jax.ShapeDtypeStruct(symbol.shape, np.dtype(symbol.kind)) for symbol in symbols]
+        jaxpr, shapes = jax.make_jaxpr(call, return_shape=True)(*abstract)
         with jax.ensure_compile_time_eval():
-            return jax.tree.unflatten(jax.tree.structure(shapes), _run(jaxpr, symbols))
+            results = _run(jaxpr, symbols)
+    for result, shape in zip(results, jax.tree.leaves(shapes)):
+        if isinstance(result, Symbol) and np.dtype(shape.dtype).kind in "iu":
+            result.as_whole()
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def through_twin(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function of NumPy or `scipy.special` by way of the one with the same name in jax."""
+    name = function.__name__
+    twins = ((np, jnp), (np.linalg, jnp.linalg), (scipy.special, jax.scipy.special))
+    try:
+        (twin, *_) = (getattr(theirs, name) for ours, theirs in twins if getattr(ours, name, None) is function)
+        if isinstance(function, np.ufunc) and kwargs.get("dtype") in (float, np.float64):
+            del kwargs["dtype"]
+        return replay(twin, *map(_as_array, args), **{key: _as_array(value) for key, value in kwargs.items()})
+    except (AttributeError, TypeError, ValueError, NotImplementedError, Untraceable):
+        raise Untraceable(f"it calls {name}") from None
+
+
+def _as_array(value: Any) -> Any:
+    """NumPy takes a list of numbers for an array, and jax does not."""
+    if isinstance(value, np.ndarray) or (isinstance(value, list) and not any(map(np.ndim, value))):
+        return as_symbols(value)[0] if find_recorder(value) else np.array(value)
+    return value
 
 
 def _run(jaxpr: Any, args: Sequence[Any]) -> list[Any]:
@@ -49,18 +87,34 @@ def _equation(equation: Any, args: list[Any]) -> Any:
         inner = params.get("jaxpr", params.get("call_jaxpr"))
         called = getattr(inner, "jaxpr", inner).debug_info.func_name
         known = _LIBRARY.get((called, len(args), len(equation.outvars)))
+        if known is scipy.special.rel_entr and np.all(
+            _run(inner, [np.full(p.shape, k) for p, k in zip(args, (1.0, 2.0))])[0] > 0
+        ):
+            known = scipy.special.kl_div  # Newer versions of jax give both one name.
         return [known(*args)] if known else _run(inner, args)
-    if name == "cond" and len(params["branches"]) == 2:
-        return [np.where(args[0], yes, no) for no, yes in zip(*(_run(side, args[1:]) for side in params["branches"]))]
-    whole = np.dtype(equation.outvars[0].aval.dtype).kind in "iu"
-    if name in _UFUNCS and not (whole and name in ("div", "rem")):
+    if name in ("div", "rem") and np.dtype(equation.outvars[0].aval.dtype).kind in "iu":
+        return np.trunc(np.divide(*args)) if name == "div" else np.fmod(*args)
+    if name == "convert_element_type" and traced[0] and np.dtype(equation.invars[0].aval.dtype).kind in "iu":
+        return args[0] != 0 if np.dtype(params["new_dtype"]).kind == "b" else args[0]
+    if name in _UFUNCS:
         return _UFUNCS[name](*args)
     if name in _RULES:
         return _RULES[name](*args, **params)
     if not any(traced):
         return jax.tree.map(np.array, equation.primitive.bind(*args, **params))
+    if name in _AT_TRACED_INDEX and any(traced[1:]):
+        return _AT_TRACED_INDEX[name](*args, **params)
+    if sum(traced) == 1 and traced.index(True) in _LINEAR_ARGUMENTS.get(name, ()):
+        return _linear(equation, args, traced.index(True))
+    if name == "scatter-add" and not traced[1]:
+        return args[0] + _equation(equation, [np.zeros(args[0].shape), *args[1:]])
+    return _moved(equation, args)
+
+
+def _moved(equation: Any, args: list[Any]) -> Any:
+    name, params = equation.primitive.name, equation.params
     moved = _MOVED_ARGUMENTS.get(name, ())
-    if any(is_traced and i not in moved for i, is_traced in enumerate(traced)):
+    if any(isinstance(arg, Symbol) and i not in moved for i, arg in enumerate(args)):
         raise Untraceable(f"it uses jax's {name}")
 
     def move(*positions: Any) -> Any:
@@ -69,6 +123,65 @@ def _equation(equation: Any, args: list[Any]) -> Any:
         return jax.tree.map(np.array, equation.primitive.bind(*operands, **{**params, **fill}))
 
     return rearrange(move, *(args[i] for i in moved))
+
+
+def _linear(equation: Any, args: list[Any], position: int) -> Any:
+    """A primitive that is a matrix times its one traced argument, plus a constant. jax finds both."""
+    x = args[position]
+    if x.size * equation.outvars[0].aval.size > MAX_MATRIX:
+        raise Untraceable(f"it uses jax's {equation.primitive.name} on a large array")
+    at = lambda value: equation.primitive.bind(*args[:position], value, *args[position + 1 :], **equation.params)
+    offset, matrix = np.array(at(np.zeros(x.shape))), np.array(jax.jacfwd(at)(np.zeros(x.shape)))
+    return offset + (matrix.reshape(-1, x.size) @ x.flatten()).reshape(offset.shape)
+
+
+def _cond(which: Any, *args: Any, branches: Any, **_: Any) -> list[Any]:
+    return [ordering.pick(cases, which) for cases in zip(*(_run(branch, args) for branch in branches))]
+
+
+def _scan(*args: Any, jaxpr: Any, length: int, reverse: bool, **params: Any) -> list[Any]:
+    # jax 0.12 gives the layout of the arguments, where earlier versions gave counts.
+    layout = params["ft_in"].update(args).unpack() if "ft_in" in params else None
+    num_consts, num_carry = (
+        (len(list(part)) for part in layout[:2]) if layout else (params["num_consts"], params["num_carry"])
+    )
+    fixed, carry, inputs = args[:num_consts], args[num_consts:][:num_carry], args[num_consts + num_carry :]
+    order, outputs = -1 if reverse else 1, []
+    for step in range(length)[::order]:
+        found = _run(jaxpr, [*fixed, *carry, *(each[step] for each in inputs)])
+        carry = tuple(found[:num_carry])
+        outputs.append(found[num_carry:])
+    return [*carry, *(np.stack(each[::order]) for each in zip(*outputs))]
+
+
+def _sort(*operands: Any, dimension: int, num_keys: int, **_: Any) -> list[Any]:
+    if num_keys > 1:
+        raise Untraceable("it sorts by several keys")
+    key, *others = operands
+    order = np.argsort(key, dimension, stable=True) if others else None
+    along = lambda other: ordering.pick(np.split(other, other.shape[dimension], dimension), order)
+    return [np.sort(key, dimension), *map(along, others)]
+
+
+def _top_k(x: Any, *, k: int, axis: int = -1, **_: Any) -> list[Any]:
+    return [np.take(part, np.arange(k), axis) for part in (-np.sort(-x, axis), np.argsort(-x, axis, stable=True))]
+
+
+def _dynamic_slice(x: Any, *starts: Any, slice_sizes: Any) -> Any:
+    for axis, (start, size) in enumerate(zip(starts, slice_sizes)):
+        x = ordering.pick([np.take(x, k + np.arange(size), axis) for k in range(x.shape[axis] - size + 1)], start)
+    return x
+
+
+def _gather(x: Any, indices: Any, *, dimension_numbers: Any, slice_sizes: Any, mode: Any, **_: Any) -> Any:
+    """Only what plain indexing makes: each index picks along one of the first axes."""
+    offsets, collapsed, indexed, *batching = map(tuple, dimension_numbers)
+    count, leading = len(indexed), indices.ndim - 1
+    plain = collapsed == indexed == tuple(range(count)) and offsets == tuple(range(leading, leading + x.ndim - count))
+    if not plain or any(batching) or tuple(slice_sizes[count:]) != x.shape[count:]:
+        raise Untraceable("it uses jax's gather")
+    keys = np.expand_dims(np.moveaxis(indices, -1, 0), tuple(axis + 1 for axis in offsets))
+    return ordering.pick_entry(x, list(keys), checked=mode == jax.lax.GatherScatterMode.FILL_OR_DROP)
 
 
 def _broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
@@ -87,12 +200,6 @@ def _dot_general(p: Any, q: Any, *, dimension_numbers: Any, **_: Any) -> Any:
         right[j] = left[i]
     kept = [left[i] for i in p_batch] + [letter for letter in left + right if (letter in left) != (letter in right)]
     return np.einsum(f"{''.join(left)},{''.join(right)}->{''.join(kept)}", p, q)
-
-
-def _select(which: Any, *cases: Any) -> Any:
-    if len(cases) != 2:
-        raise Untraceable("it selects among more than two cases")
-    return np.where(which, cases[1], cases[0])
 
 
 def _round(x: Any, *, rounding_method: Any) -> Any:
@@ -116,16 +223,26 @@ _UFUNCS: dict[str, Any] = {
     **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal, "eq": np.equal},
     **{"ne": np.not_equal, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
     **dict.fromkeys(("copy", "stop_gradient", "real", "conj"), lambda x: x),
+    "atan2": np.arctan2,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "one_minus_square": lambda x: 1 - x**2,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
-    "select_n": _select,
+    "select_n": lambda which, *cases: ordering.pick(cases, which),
 }
 
 _RULES: dict[str, Callable[..., Any]] = {
     "integer_pow": lambda x, *, y: x**y,
     "convert_element_type": lambda x, *, new_dtype, **_: x.astype(new_dtype),
     "round": _round,
+    "cond": _cond,
+    "scan": _scan,
+    "custom_linear_solve": lambda *args, jaxprs, const_lengths: _run(
+        jaxprs.solve, [*args[sum(const_lengths[:2]) :][: const_lengths.solve], *args[sum(const_lengths) :]]
+    ),
+    "sort": _sort,
+    "top_k": _top_k,
+    "argmin": lambda x, *, axes, **_: np.argmin(x, *axes),
+    "argmax": lambda x, *, axes, **_: np.argmax(x, *axes),
     "broadcast_in_dim": _broadcast,
     "slice": _slice,
     "squeeze": lambda x, *, dimensions: np.squeeze(x, tuple(dimensions)),
@@ -141,6 +258,9 @@ _RULES: dict[str, Callable[..., Any]] = {
     "dot_general": _dot_general,
     "cumsum": _cumulative(np.cumsum),
     "cumprod": _cumulative(np.cumprod),
+    "cummax": _cumulative(np.maximum.accumulate),
+    "cummin": _cumulative(np.minimum.accumulate),
+    "cumlogsumexp": _cumulative(np.logaddexp.accumulate),
     "reduce_sum": _reduction(np.sum),
     "reduce_prod": _reduction(np.prod),
     "reduce_max": _reduction(np.max),
@@ -148,6 +268,11 @@ _RULES: dict[str, Callable[..., Any]] = {
     "reduce_or": _reduction(np.any),
     "reduce_and": _reduction(np.all),
 }
+
+_AT_TRACED_INDEX: dict[str, Callable[..., Any]] = {"gather": _gather, "dynamic_slice": _dynamic_slice}
+
+# Primitives that are linear in each of these arguments.
+_LINEAR_ARGUMENTS = {"triangular_solve": (1,), "conv_general_dilated": (0, 1), "scatter-add": (0, 2)}
 
 # Primitives that move the elements of these arguments about, as their other arguments direct.
 _MOVED_ARGUMENTS = {
@@ -170,6 +295,11 @@ _LIBRARY: dict[tuple[Any, int, int], Any] = {
     ("xlogy", 2, 1): scipy.special.xlogy,
     ("remainder", 2, 1): np.remainder,
     ("floor_divide", 2, 1): np.floor_divide,
+    ("signbit", 1, 1): np.signbit,
+    ("xlog1py", 2, 1): scipy.special.xlog1py,
+    ("_betaln", 2, 1): scipy.special.betaln,
+    ("_ndtri", 1, 1): scipy.special.ndtri,
+    ("gamma_real", 1, 1): scipy.special.gamma,
     ("hypot", 2, 1): np.hypot,
     ("_interp", 3, 1): np.interp,
     ("polyval", 2, 1): np.polyval,

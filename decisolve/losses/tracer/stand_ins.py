@@ -1,101 +1,129 @@
-"""Copies of a user's function that see other values under some names. The function itself is never changed."""
+"""What a user's function sees, while it is traced, in place of the libraries, builtins and tables that it names."""
 
 import builtins
+import inspect
+import sysconfig
 import types
-from collections.abc import Callable
-from functools import lru_cache, partial, reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 import scipy.special
 
-from decisolve.losses.graph import CACHE_SIZE
-from decisolve.losses.tracer.symbols import as_symbols, find_recorder
+from decisolve.losses.graph import Untraceable
+from decisolve.losses.tracer.copies import Swap, library_of, swapped
+from decisolve.losses.tracer.jaxprs import replay
+from decisolve.losses.tracer.ordering import look_up, look_up_key
+from decisolve.losses.tracer.symbols import MAX_CHOICES, Recorder, Symbol, as_symbol, as_symbols, find_recorder
 
-Swap = Callable[[Any], Any]
-
-
-def for_symbols(function: Any) -> Any:
-    """The function with `jax.numpy` read as NumPy, so that it can be traced on symbols and may use Python's `if`."""
-    return _copy(function, _symbol_swap, {})
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
-def for_jax(function: Any) -> Any:
-    """The function with a `max` and `min` that jax can trace."""
-    return _copy(function, _builtin_swap, {})
+def for_jax(value: Any) -> Any:
+    """A `max` and `min` that jax can trace."""
+    return _MAX if value is builtins.max else _MIN if value is builtins.min else value
 
 
-def with_own_arrays(function: Any) -> Any:
-    """The function with its own copies of the NumPy arrays that it reads, if it also uses jax.
+def for_symbols(value: Any) -> Any:
+    """`jax.numpy` read as NumPy, so that a function written in either can run on symbols and use Python's `if`."""
+    if value is np or value is jnp:
+        return _NUMPY
+    if value is scipy or value is scipy.special or value is scipy.linalg:
+        return _Seen(value, for_symbols)
+    if callable(value) and id(value) in _REWRITTEN:
+        return _REWRITTEN[id(value)]
+    return np.asarray(value) if isinstance(value, jax.Array) else for_jax(value)
 
-    jax keeps one conversion of each array. If the user's float32 code has made it, float64 code silently gets that.
+
+class Thorough:
+    """`for_symbols` and more, for a function on which that fails.
+
+    Arrays become symbols, which can be assigned to and indexed by symbols; lists and dicts can be indexed by them too.
+    jax's functions take symbols. The user's other modules and the methods of a callable object are followed.
     """
-    seen: list[Any] = []
-    _copy(function, lambda value: seen.append(value) or value, {})  # type: ignore[func-returns-value]
-    homes = (
-        value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", "") for value in seen
-    )
-    if not any(str(home).startswith("jax") for home in homes):
-        return function
-    return _copy(function, lambda value: value.copy() if type(value) is np.ndarray else value, {})
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.followed: dict[Any, Any] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if value is int or value is float:
+            return _Cast(value.__name__, (value,), {"dtype": np.dtype(value)})
+        if isinstance(value, np.ndarray | jax.Array):
+            return self.array(value)
+        if type(value) in (list, tuple) and len(value) <= MAX_CHOICES:
+            return (_List if type(value) is list else _Tuple)(map(self, value))
+        if type(value) is dict and len(value) <= MAX_CHOICES:
+            return _Dict(zip(value, map(self, value.values())))
+        if any(value is maker for maker in _MAKERS):
+            return lambda *args, **kwargs: self.array(for_symbols(value)(*args, **kwargs))
+        if isinstance(value, types.ModuleType):
+            return _Seen(np if value is jnp else value, self) if library_of(value) or _is_users(value) else value
+        if isinstance(value, types.MethodType) and _is_users(value.__func__):
+            return types.MethodType(self(value.__func__), _Seen(value.__self__, self))
+        if isinstance(value, types.FunctionType) and _is_users(value):
+            # The entry is made first, as modules may name each other's functions.
+            if value not in self.followed:
+                self.followed[value] = value
+                self.followed[value] = swapped(value, self)
+            return self.followed[value]
+        if library_of(value) == "jax" and callable(value) and not isinstance(value, type):
+            return lambda *args, **kwargs: self.array(replay(value, *args, **kwargs))
+        if callable(value) and not isinstance(value, type) and _is_users(type(value).__call__):
+            return _Seen(value, self)
+        return for_symbols(value)
+
+    def array(self, value: Any) -> Any:
+        if not isinstance(value, np.ndarray | jax.Array) or not value.ndim or value.dtype.kind not in "iuf":
+            return np.asarray(value) if isinstance(value, jax.Array) else value
+        symbol = as_symbol(self.recorder, np.asarray(value))
+        return symbol if value.dtype.kind == "f" else symbol.as_whole(int(value.max()) + 1 if value.min() >= 0 else 0)
 
 
-def _copy(value: Any, swap: Swap, done: dict[int, Any], home: Any = None) -> Any:
-    """Swap what a function's globals, closure and defaults hold, and do the same in the helpers of its own module."""
-    if isinstance(value, partial):
-        inner = partial(_copy, swap=swap, done=done, home=home)
-        return partial(inner(value.func), *map(inner, value.args), **{k: inner(v) for k, v in value.keywords.items()})
-    if home is None and type(method := _method(value)) is types.MethodType:
-        inner = _copy(method.__func__, swap, done)
-        return swap(value) if inner is method.__func__ else types.MethodType(inner, method.__self__)
-    if type(value) is not types.FunctionType or (home is not None and value.__globals__ is not home):
-        return swap(value)
-    if id(value) in done:
-        return done[id(value)]
-    done[id(value)], scope, changed = value, value.__globals__, False
-
-    def replaced(old: Any, home: Any = scope) -> Any:
-        nonlocal changed
-        new = _copy(old, swap, done, home)
-        changed |= new is not old
-        return new
-
-    known = {name: scope.get(name, _BUILTINS.get(name)) for name in _names(value.__code__)}
-    names = {name: replaced(old) for name, old in known.items() if old is not None}
-    cells = []
-    for cell in value.__closure__ or ():
-        # A function that is closed over is the user's own, wrapped by them or by us, wherever it was defined.
-        old = _contents(cell)
-        new = replaced(old, scope if str(getattr(old, "__module__", "")).startswith(_LIBRARIES) else None)
-        cells.append(cell if new is old else types.CellType(new))
-    defaults = tuple(map(replaced, value.__defaults__ or ()))
-    if changed:
-        done[id(value)] = copy = types.FunctionType(
-            value.__code__, scope | names, value.__name__, defaults, tuple(cells)
-        )
-        copy.__kwdefaults__ = value.__kwdefaults__
-    return done[id(value)]
+def _is_users(value: Any) -> bool:
+    """Whether a module or a function is the user's own, rather than installed."""
+    path = value.__code__.co_filename if inspect.isfunction(value) else getattr(value, "__file__", None)
+    return isinstance(path, str) and not path.startswith((*_INSTALLED, "<frozen"))
 
 
-def _method(value: Any) -> Any:
-    """What calling an object runs, unless it is one of jax's own or a class."""
-    is_users = not isinstance(value, type) and not str(type(value).__module__).startswith(_LIBRARIES)
-    return value if type(value) is types.MethodType else getattr(value, "__call__", None) if is_users else None  # noqa: B004
+class _Seen:
+    """A module or an object, whose attributes are swapped as they are read."""
+
+    def __init__(self, target: Any, swap: Swap) -> None:
+        self._target, self._swap = target, swap
+
+    def __getattr__(self, name: str) -> Any:
+        return self._swap(getattr(self._target, name))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._swap(self._target.__call__)(*args, **kwargs)
 
 
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The name is not bound yet.
-        return None
+class _Indexed:
+    def __getitem__(self: Any, key: Any) -> Any:
+        if not isinstance(key, Symbol):
+            return super().__getitem__(key)  # type: ignore[misc]
+        return (look_up_key if isinstance(self, dict) else look_up)(self, key)
 
 
-@lru_cache(CACHE_SIZE)
-def _names(code: types.CodeType) -> frozenset[str]:
-    nested = (_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return frozenset(code.co_names).union(*nested)
+_List, _Tuple, _Dict = (type(kind.__name__, (_Indexed, kind), {}) for kind in (list, tuple, dict))
+
+
+class _Cast(type):
+    """`int` or `float`, which also take a traced truth or integer, and still serve in `isinstance` and as a dtype."""
+
+    def __call__(cls, value: Any = 0, *args: Any) -> Any:
+        if not isinstance(value, Symbol):
+            return cls.__bases__[0](value, *args)
+        if value.kind is float:
+            raise Untraceable(f"it calls {cls.__name__}() on a traced number")
+        return value.astype(cls.__bases__[0])
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, cls.__bases__[0])
 
 
 def _extreme(builtin: Any, numpy_ufunc: Any, jax_function: Any, *args: Any, **options: Any) -> Any:
@@ -111,60 +139,35 @@ def _extreme(builtin: Any, numpy_ufunc: Any, jax_function: Any, *args: Any, **op
     return builtin(values, **options)
 
 
-class _NumPy:
-    """NumPy, except that an array of symbols is one symbol rather than an array of objects."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(np, name)
-
-    @staticmethod
-    def array(value: Any, dtype: Any = None) -> Any:
-        if find_recorder(value) is None:
-            return np.array(value, dtype)
-        return as_symbols(value)[0] if dtype is None else as_symbols(value)[0].astype(dtype)
-
-    asarray = array
+def _array(value: Any, dtype: Any = None) -> Any:
+    """An array of symbols is one symbol, rather than an array of objects."""
+    if find_recorder(value) is None:
+        return np.array(value, dtype)
+    return as_symbols(value)[0].copy() if dtype is None else as_symbols(value)[0].astype(dtype)
 
 
-class _SciPy:
-    """`scipy` or `scipy.special`, with the functions that are not ufuncs written in terms of those that are."""
-
-    def __init__(self, module: types.ModuleType) -> None:
-        self._module = module
-
-    def __getattr__(self, name: str) -> Any:
-        return _symbol_swap(getattr(self._module, name))
-
-
-def _logsumexp(a: Any, axis: Any = None, keepdims: Any = False) -> Any:
-    return np.logaddexp.reduce(_NumPy.array(a), axis=axis, keepdims=keepdims)
+def _logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: Any = False) -> Any:
+    return np.logaddexp.reduce(_array(a) if b is None else _array(a) + np.log(b), axis=axis, keepdims=keepdims)
 
 
 def _log_softmax(x: Any, axis: Any = None) -> Any:
-    return _NumPy.array(x) - _logsumexp(x, axis, keepdims=True)
+    return _array(x) - _logsumexp(x, axis, keepdims=True)
 
 
-def _builtin_swap(value: Any) -> Any:
-    return _MAX if value is builtins.max else _MIN if value is builtins.min else value
-
-
-def _symbol_swap(value: Any) -> Any:
-    if value is np or value is jnp:
-        return _NUMPY
-    if value is scipy or value is scipy.special:
-        return _SciPy(value)
-    if type(value) is types.FunctionType and value in _SPECIAL:
-        return _SPECIAL[value]
-    return np.asarray(value) if isinstance(value, jax.Array) else _builtin_swap(value)
-
-
-_NUMPY = _NumPy()
+_NUMPY = _Seen(np, lambda value: _REWRITTEN.get(id(value), value))
 _MAX, _MIN = partial(_extreme, max, np.maximum, jnp.maximum), partial(_extreme, min, np.minimum, jnp.minimum)
-_SPECIAL = {
-    scipy.special.logsumexp: _logsumexp,
-    scipy.special.log_softmax: _log_softmax,
-    scipy.special.softmax: lambda x, axis=None: np.exp(_log_softmax(x, axis)),
-    scipy.special.softplus: partial(np.logaddexp, 0.0),
+_MAKERS = (np.array, np.asarray, np.zeros, np.ones, np.empty, np.full)
+
+# Functions that do not defer to their arguments, as ufuncs do. They go by identity, as not every value has a hash.
+_REWRITTEN: dict[int, Any] = {
+    id(np.array): _array,
+    id(np.asarray): _array,
+    id(np.empty): np.zeros,
+    id(np.isscalar): lambda value: not value.shape if isinstance(value, Symbol) else np.isscalar(value),
+    id(scipy.linalg.norm): np.linalg.norm,
+    id(scipy.linalg.solve): np.linalg.solve,
+    id(scipy.special.logsumexp): _logsumexp,
+    id(scipy.special.log_softmax): _log_softmax,
+    id(scipy.special.softmax): lambda x, axis=None: np.exp(_log_softmax(x, axis)),
+    id(scipy.special.softplus): partial(np.logaddexp, 0.0),
 }
-_BUILTINS = {"max": max, "min": min}
-_LIBRARIES = ("jax", "numpy", "scipy")

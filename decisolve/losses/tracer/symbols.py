@@ -3,42 +3,61 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from decisolve.losses.graph import Builder, Step, Untraceable
+from decisolve.losses.graph import Builder, Untraceable
 
-# Filled in by `numpy_rules`, which writes each NumPy function in terms of symbols.
-UFUNCS: dict[Any, Callable[..., Any]] = {}
-FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+# Each NumPy function or ufunc, written in terms of symbols. The rule under None is handed any other.
+RULES: dict[Any, Callable[..., Any]] = {}
 
-# The longest array that a traced index may pick from.
+# The most entries that a traced index may pick from.
 MAX_CHOICES = 64
 
 _ARRAY_METHODS = {"sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "cumsum", "cumprod", "dot", "clip"}
-_ARRAY_METHODS |= {"round", "ravel", "squeeze", "take", "repeat", "diagonal", "trace", "copy"}
+_ARRAY_METHODS |= {"round", "ravel", "squeeze", "take", "repeat", "diagonal", "trace", "copy", "swapaxes"}
+_ARRAY_METHODS |= {"argmax", "argmin", "argsort", "transpose"}
 
 
 class Recorder(Builder):
-    """A builder that also answers Python's `if`, following a planned path through the branches."""
+    """A builder that also answers Python's `if`, following a planned path through the branches.
+
+    Attributes:
+        plan: The answers to give to the first questions of this run.
+        path: The conditions asked about in this run, with their answers.
+        needs: Truths about the state without which this run would have failed, such as that an index is in range.
+        whole: The steps that hold integers; each with an n if they lie in range(n), else with 0.
+    """
 
     def __init__(self, *, fold: bool = False) -> None:
         super().__init__(fold=fold)
         self.plan: list[bool] = []
         self.path: dict[int, bool] = {}
+        self.needs: list[Symbol] = []
+        self.whole: dict[int, int] = {}
 
     def decide(self, condition: int) -> bool:
+        step = self.steps[condition]
+        if step.op == "sub":  # A truth that is a difference is 1 minus another.
+            return not self.decide(step.args[1])
         if condition not in self.path:
             if len(self.path) > 256:
                 raise Untraceable("it loops for as long as a traced value says")
             self.path[condition] = self.plan[len(self.path)] if len(self.path) < len(self.plan) else True
         return self.path[condition]
 
+    def need(self, condition: Symbol) -> None:
+        # The actions at which the function would raise an error must not pass for actions that are ruled out.
+        if condition.on_action:
+            raise Untraceable("it looks up the action in a table")
+        self.needs.append(condition)
+
 
 def _operator(ufunc: Any) -> tuple[Any, Any]:
-    return lambda self, other: UFUNCS[ufunc](self, other), lambda self, other: UFUNCS[ufunc](other, self)
+    return lambda self, other: RULES[ufunc](self, other), lambda self, other: RULES[ufunc](other, self)
 
 
 class Symbol:
@@ -62,6 +81,14 @@ class Symbol:
         return math.prod(self.shape)
 
     @property
+    def kind(self) -> type:
+        return bool if self.boolean else int if self.index in self.recorder.whole else float
+
+    @property
+    def on_action(self) -> bool:
+        return self.recorder.finish([self.index]).on_action[-1]
+
+    @property
     def T(self) -> Any:
         return np.transpose(self)  # type: ignore[call-overload]
 
@@ -80,7 +107,6 @@ class Symbol:
     __le__, __ge__ = _operator(np.less_equal)
     __eq__ = _operator(np.equal)[0]
     __ne__ = _operator(np.not_equal)[0]
-    __hash__ = None  # type: ignore[assignment]
 
     def __neg__(self) -> Symbol:
         return apply("neg", self)
@@ -92,15 +118,27 @@ class Symbol:
         return apply("abs", self)
 
     def __invert__(self) -> Any:
-        return UFUNCS[np.invert](self)
+        return RULES[np.invert](self)
 
     def __round__(self, digits: int | None = None) -> Any:
-        return FUNCTIONS[np.round](self, digits or 0)
+        return RULES[np.round](self, digits or 0)
 
     def __bool__(self) -> bool:
         if self.size != 1:
             raise Untraceable("it asks whether a whole array is true")
         return self.recorder.decide(truth(self.reshape(()) if self.shape else self).index)
+
+    def __index__(self) -> int:
+        """A value that is one of a few, such as a truth, picks from a list by one path for each."""
+        count = 2 if self.boolean else self.recorder.whole.get(self.index)
+        if self.shape or not count or count > MAX_CHOICES:
+            raise TypeError("a traced number cannot be used as an index")
+        return int(bool(self)) if self.boolean else next((k for k in range(count - 1) if self < k + 0.5), count - 1)
+
+    def __hash__(self) -> int:
+        if not self.boolean:
+            raise TypeError("a traced number cannot be used as a key")
+        return self.__index__()
 
     def __len__(self) -> int:
         if not self.shape:
@@ -111,23 +149,36 @@ class Symbol:
         return iter([self[i] for i in range(len(self))])
 
     def __getitem__(self, key: Any) -> Symbol:
-        if isinstance(key, Symbol) and not key.shape and not key.boolean and len(self) <= MAX_CHOICES:
-            # A traced index picks by comparison. Out of range it gives NaN, where the function itself would fail.
-            found = np.nan * np.ones(self.shape[1:])
-            for index, entry in enumerate(self):
-                found = np.where((key == index) | (key == index - len(self)), entry, found)  # type: ignore[call-overload]
-            return found  # type: ignore[return-value]
-        return rearrange(lambda positions: positions[key], self)
+        if find_recorder(key) is None:
+            return rearrange(lambda positions: positions[key], self)
+        return RULES[operator.getitem](self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         def assign(positions: Any, new: Any) -> Any:
             positions[key] = new
             return positions
 
-        if isinstance(key, Symbol) and key.boolean and key.shape == self.shape and not np.shape(value):
-            self.index = FUNCTIONS[np.where](key, value, self).index
+        if find_recorder(key) is None:
+            changed = rearrange(assign, self, value)
         else:
-            self.index = rearrange(assign, self, value).index
+            # The new values may be one number, or a selection by the same mask.
+            changed = apply("where", Selection(key, key), value, Selection(self, key))
+        self.index, self.boolean = changed.index, self.boolean and as_symbols(self, value)[1].boolean
+
+    def like(self, index: int, boolean: bool = False) -> Symbol:
+        """Another step, seen in the same way as this one."""
+        return Symbol(self.recorder, index, boolean)
+
+    def as_whole(self, count: int = 0) -> Symbol:
+        """Note that this holds integers, and that they lie in range(count) if that is given."""
+        self.recorder.whole[self.index] = count or self.recorder.whole.get(self.index, 0)
+        return self
+
+    def sort(self, axis: int = -1) -> None:
+        self.index = RULES[np.sort](self, axis).index
+
+    def tolist(self) -> Any:
+        return [entry.tolist() for entry in self] if self.shape else self
 
     def reshape(self, *shape: Any) -> Symbol:
         return rearrange(lambda positions: positions.reshape(*shape), self)
@@ -142,7 +193,9 @@ class Symbol:
         kind = np.dtype(dtype).kind
         if kind == "b":
             return truth(self)
-        return Symbol(self.recorder, self.index) if self.boolean or kind == "f" else UFUNCS[np.trunc](self)
+        if kind == "f" or self.kind is int:
+            return self.like(self.index)
+        return self.like(self.index).as_whole(2) if self.boolean else RULES[np.trunc](self).as_whole()
 
     def __getattr__(self, name: str) -> Any:
         # np.exp on an array of objects, such as np.array([a, b]), calls each element's method of that name.
@@ -151,17 +204,54 @@ class Symbol:
             raise AttributeError(name)
         return lambda *args, **kwargs: function(self, *args, **kwargs)  # type: ignore[misc]
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        if method == "__call__" and ufunc in UFUNCS and not kwargs:
-            return UFUNCS[ufunc](*args)
-        if method == "reduce" and ufunc in UFUNCS:
-            return reduce(UFUNCS[ufunc], *args, **{"axis": 0, **kwargs})
-        raise Untraceable(f"it calls {ufunc.__name__}")
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        result = _follow(ufunc, args, kwargs) if method == "__call__" else RULES[method](ufunc, *args, **kwargs)
+        # In `array += symbol` Python binds the result to the name, so a plain array need not be changed.
+        if out and isinstance(out[0], Symbol):
+            out[0][...] = result
+        elif out and out[0] is not args[0]:
+            raise Untraceable("it writes into an array with out=")
+        return result
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function not in FUNCTIONS:
-            raise Untraceable(f"it calls numpy.{function.__name__}")
-        return FUNCTIONS[function](*args, **kwargs)
+        return _follow(function, args, kwargs)
+
+
+class Selection(Symbol):
+    """`array[mask]` for a traced mask. It holds every entry, and those outside the mask drop out of a reduction."""
+
+    __slots__ = ("mask",)
+
+    def __init__(self, array: Symbol, mask: Symbol) -> None:
+        if not (isinstance(mask, Symbol) and mask.boolean and mask.shape == array.shape):
+            raise Untraceable("it assigns at a traced index, or masks only some of an array's axes")
+        super().__init__(array.recorder, array.index, array.boolean)
+        self.mask = mask.like(mask.index, True)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise Untraceable("it needs the length of an array that a mask has cut")
+
+    @property
+    def size(self) -> Any:
+        return RULES[np.sum](self.mask)
+
+    def like(self, index: int, boolean: bool = False) -> Symbol:
+        return Selection(Symbol(self.recorder, index, boolean), self.mask)
+
+    def admits(self, other: Symbol) -> bool:
+        """Whether `other` lines up with the selected entries."""
+        return other.mask.index == self.mask.index if isinstance(other, Selection) else not other.shape
+
+
+def _follow(function: Any, args: Any, kwargs: Any) -> Any:
+    if function in RULES:
+        # A rule need only cover the usual arguments.
+        try:
+            return RULES[function](*args, **kwargs)
+        except (TypeError, NotImplementedError):
+            pass
+    return RULES[None](function, *args, **kwargs)
 
 
 def find_recorder(value: Any) -> Recorder | None:
@@ -200,8 +290,11 @@ def as_symbols(*values: Any) -> list[Symbol]:
 def apply(op: str, *operands: Any, param: Any = None, boolean: bool = False) -> Symbol:
     """Record an elementwise operation."""
     symbols = as_symbols(*operands)
-    recorder = symbols[0].recorder
-    return Symbol(recorder, recorder.apply(op, *[symbol.index for symbol in symbols], param=param), boolean)
+    first = symbols[0]
+    for symbol in symbols:
+        if type(symbol) is Selection and not all(map((first := symbol).admits, symbols)):
+            raise Untraceable("it combines arrays that different masks have cut")
+    return first.like(first.recorder.apply(op, *[symbol.index for symbol in symbols], param=param), boolean)
 
 
 def truth(value: Any) -> Any:
@@ -224,23 +317,3 @@ def rearrange(function: Callable[..., Any], *operands: Any) -> Any:
         return Symbol(recorder, recorder.take(sources, np.asarray(positions)), boolean)
 
     return [pick(part) for part in moved] if isinstance(moved, list | tuple) else pick(moved)
-
-
-def reduce(combine: Callable[..., Any], operand: Any, axis: Any = None, keepdims: bool = False) -> Symbol:
-    """Record a reduction. All but sums become a tree of pairwise steps, so they need no rules of their own."""
-    (symbol,) = as_symbols(operand)
-    axes = tuple(range(symbol.ndim)) if axis is None else np.lib.array_utils.normalize_axis_tuple(axis, symbol.ndim)
-    kept = tuple(size for i, size in enumerate(symbol.shape) if i not in axes)
-    if combine is UFUNCS[np.add]:
-        index = symbol.recorder.add(Step("sum", (symbol.index,), kept, tuple(sorted(axes)))) if axes else symbol.index
-        result = Symbol(symbol.recorder, index)
-    else:
-        parts = rearrange(lambda p: np.moveaxis(p, axes, range(len(axes))).reshape(-1, *kept), symbol)
-        odd = []
-        while (count := len(parts)) > 1:
-            odd += [parts[-1]] * (count % 2)
-            parts = combine(parts[: count // 2], parts[count // 2 : count // 2 * 2])
-        result = parts[0]
-        for part in odd:
-            result = combine(result, part)
-    return result.reshape([1 if i in axes else size for i, size in enumerate(symbol.shape)]) if keepdims else result

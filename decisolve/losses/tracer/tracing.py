@@ -1,15 +1,17 @@
 """Turn a user's function into a graph: through symbols if it is written with NumPy and Python, else through jax."""
 
+import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from decisolve.errors import DecisionError
 from decisolve.losses.graph import Graph, Step, Untraceable
+from decisolve.losses.tracer.copies import swapped
 from decisolve.losses.tracer.jaxprs import replay
-from decisolve.losses.tracer.stand_ins import for_jax, for_symbols
+from decisolve.losses.tracer.stand_ins import Thorough, for_jax, for_symbols
 from decisolve.losses.tracer.symbols import Recorder, Symbol, as_symbol
 
 MAX_PATHS = 64
@@ -18,45 +20,74 @@ Path = tuple[list[tuple[int, bool]], int]
 
 
 class Slot(NamedTuple):
-    """What one input of a graph holds."""
+    """What one input of a graph holds: `kind` is its dtype's; integers may be known to lie in range(limit)."""
 
     key: str
     shape: tuple[int, ...]
-    boolean: bool = False
+    kind: str = "f"
+    limit: int = 0
 
 
 def trace(function: Any, call: Callable[[Any, dict[str, Any]], Any], slots: list[Slot]) -> tuple[Graph, dict[str, Any]]:
-    """The graph and constants of `call(function, inputs by key)`. Raises whatever stopped it."""
-    recorder = Recorder()
-    # Each run gets new symbols, since a function may assign to the entries of its arguments.
-    inputs = lambda: {slot.key: Symbol(recorder, recorder.input(slot.key, slot.shape), slot.boolean) for slot in slots}
-    try:
-        with np.errstate(all="ignore"):
-            stand_in = for_symbols(function)
-            output = _join(recorder, _every_path(recorder, lambda: call(stand_in, inputs())))
-    except DecisionError:
-        raise
-    except Exception as error:
+    """The graph and constants of `call(function, inputs by key)`, by the first way that works. Else `Untraceable`."""
+    reason = Untraceable("it cannot be traced")
+    for way in (_on_symbols, _through_jax, partial(_on_symbols, thorough=True)):
+        recorder = Recorder()
         try:
-            output = as_symbol(recorder, replay(partial(call, for_jax(function)), inputs())).index
-        except (TypeError, ValueError, IndexError) as second:
-            raise (error if isinstance(error, Untraceable) else second) from None
-    return recorder.finish_with_constants(output)
+            with np.errstate(all="ignore"):
+                output = way(function, call, recorder, partial(_inputs, recorder, slots))
+            return recorder.finish_with_constants(output)
+        except DecisionError:
+            raise
+        except Exception as error:
+            reason = error if isinstance(error, Untraceable) else reason
+    raise reason
 
 
-def _every_path(recorder: Recorder, call: Callable[[], Any]) -> list[Path]:
-    """Run `call` once for each way through its Python branches."""
+def _inputs(recorder: Recorder, slots: list[Slot]) -> dict[str, Symbol]:
+    """New symbols for each run, since a function may assign to the entries of its arguments."""
+    found = {slot.key: Symbol(recorder, recorder.input(slot.key, slot.shape), slot.kind == "b") for slot in slots}
+    return found | {slot.key: found[slot.key].as_whole(slot.limit) for slot in slots if slot.kind in "iu"}
+
+
+def _through_jax(function: Any, call: Any, recorder: Recorder, inputs: Any) -> int:
+    result = as_symbol(recorder, replay(partial(call, swapped(function, for_jax)), inputs()))
+    return _guarded(result, _failures(recorder))
+
+
+def _on_symbols(function: Any, call: Any, recorder: Recorder, inputs: Any, thorough: bool = False) -> int:
+    """Run the function once for each way through its Python branches, and join what they return."""
+    function = swapped(function, Thorough(recorder) if thorough else for_symbols)
     paths: list[Path] = []
+    failures: list[Any] = []
     plans: list[list[bool]] = [[]]
     while plans:
         if len(paths) + len(plans) > MAX_PATHS:
             raise Untraceable(f"it has over {MAX_PATHS} paths through its branches; np.where has one")
-        recorder.plan, recorder.path = plans.pop(), {}
-        result = as_symbol(recorder, call())
+        recorder.plan, recorder.path, recorder.needs = plans.pop(), {}, []
+        result = as_symbol(recorder, call(function, inputs()))
         taken = list(recorder.path.values())
         plans += [[*taken[:i], False] for i in range(len(recorder.plan), len(taken))]
         paths.append((list(recorder.path.items()), result.index))
-    return paths
+        failures += _failures(recorder)
+    return _guarded(Symbol(recorder, _join(recorder, paths)), failures)
+
+
+def _failures(recorder: Recorder) -> list[Any]:
+    """Truths that mark the states at which the last run fails, whatever action leads there."""
+    if not recorder.needs:
+        return []
+    answers = [Symbol(recorder, condition, True) == answer for condition, answer in recorder.path.items()]
+    return [
+        reduce(operator.and_, [each for each in answers if not each.on_action], np.any(~need))
+        for need in recorder.needs
+    ]
+
+
+def _guarded(result: Any, failures: list[Any]) -> int:
+    """The result, made NaN at each failure. The root is 0 or NaN, and unlike a NaN constant it has a range."""
+    distinct = {failure.index: failure for failure in failures}.values()
+    return (result + np.sqrt(0.0 - sum(distinct)) if distinct else result).index
 
 
 def _join(recorder: Recorder, paths: list[Path], depth: int = 0) -> int:

@@ -1,0 +1,97 @@
+"""Copies of a user's function that see other values under some names. The function itself is never changed."""
+
+import types
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from decisolve.losses.graph import CACHE_SIZE
+
+Swap = Callable[[Any], Any]
+
+_BUILTINS = {"max": max, "min": min, "int": int, "float": float}
+_LIBRARIES = ("jax", "numpy", "scipy")
+
+
+def swapped(function: Any, swap: Swap) -> Any:
+    """Swap what a function's globals, closure and defaults hold, and do the same in the helpers of its own module."""
+    return _copy(function, swap, {})
+
+
+def with_own_arrays(function: Any) -> Any:
+    """The function with its own copies of the NumPy arrays that it reads, if it also uses jax.
+
+    jax keeps one conversion of each array. If the user's float32 code has made it, float64 code silently gets that.
+    """
+    seen: list[Any] = []
+    swapped(function, lambda value: seen.append(value) or value)  # type: ignore[func-returns-value]
+    if not any(library_of(value) == "jax" for value in seen):
+        return function
+    return swapped(function, lambda value: value.copy() if type(value) is np.ndarray else value)
+
+
+def library_of(value: Any) -> str | None:
+    """Which of the array libraries a module, a function or an object belongs to, if any."""
+    home = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
+    package = str(home).partition(".")[0].removesuffix("lib")
+    return package if package in _LIBRARIES else None
+
+
+def _copy(value: Any, swap: Swap, done: dict[int, Any], home: Any = None) -> Any:
+    if isinstance(value, partial):
+        inner = partial(_copy, swap=swap, done=done, home=home)
+        return partial(inner(value.func), *map(inner, value.args), **{k: inner(v) for k, v in value.keywords.items()})
+    if home is None and type(method := _method(value)) is types.MethodType:
+        if (other := swap(method)) is not method:
+            return other
+        inner = _copy(method.__func__, swap, done)
+        return value if inner is method.__func__ else types.MethodType(inner, method.__self__)
+    if type(value) is not types.FunctionType or (home is not None and value.__globals__ is not home):
+        return swap(value)
+    if id(value) in done:
+        return done[id(value)]
+    done[id(value)], scope, changed = value, value.__globals__, False
+
+    def replaced(old: Any, home: Any = scope) -> Any:
+        nonlocal changed
+        new = _copy(old, swap, done, home)
+        changed |= new is not old
+        return new
+
+    known = {name: scope.get(name, _BUILTINS.get(name)) for name in _names(value.__code__)}
+    names = {name: replaced(old) for name, old in known.items() if old is not None}
+    cells = []
+    for cell in value.__closure__ or ():
+        # A function that is closed over is the user's own, wrapped by them or by us, wherever it was defined.
+        old = _contents(cell)
+        new = replaced(old, scope if library_of(old) else None)
+        cells.append(cell if new is old else types.CellType(new))
+    defaults = tuple(map(replaced, value.__defaults__ or ()))
+    keywords = {name: replaced(old) for name, old in (value.__kwdefaults__ or {}).items()}
+    if changed:
+        done[id(value)] = copy = types.FunctionType(
+            value.__code__, scope | names, value.__name__, defaults, tuple(cells)
+        )
+        copy.__kwdefaults__ = keywords
+    return done[id(value)]
+
+
+def _method(value: Any) -> Any:
+    """What calling an object runs, unless it is one of jax's own or a class."""
+    is_users = not isinstance(value, type) and not library_of(type(value))
+    return value if type(value) is types.MethodType else getattr(value, "__call__", None) if is_users else None  # noqa: B004
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The name is not bound yet.
+        return None
+
+
+@lru_cache(CACHE_SIZE)
+def _names(code: types.CodeType) -> frozenset[str]:
+    nested = (_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return frozenset(code.co_names).union(*nested)

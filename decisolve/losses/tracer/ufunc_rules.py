@@ -1,0 +1,167 @@
+"""NumPy's and `scipy.special`'s ufuncs, written in terms of the few operations that a graph has."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from decisolve.losses.graph import Untraceable
+from decisolve.losses.primitives import CURVES
+from decisolve.losses.tracer.symbols import RULES, Symbol, apply, as_symbols, find_recorder, truth
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    # Small whole exponents and square roots are part of the structure: they are much faster, and keep their sign.
+    if not isinstance(exponent, Symbol) and np.ndim(exponent) == 0:
+        if exponent == 0.5:
+            return apply("sqrt", base)
+        if exponent == 1:
+            return base
+        if exponent != 0 and abs(exponent) <= 16 and exponent == int(exponent):
+            return apply("power", base, param=int(exponent))
+    return apply("pow", base, exponent)
+
+
+def _not(p: Any) -> Any:
+    return apply("sub", 1.0, truth(p), boolean=True) if find_recorder(p) else np.logical_not(p)
+
+
+def _and(p: Any, q: Any) -> Symbol:
+    return apply("mul", truth(p), truth(q), boolean=True)
+
+
+def _or(p: Any, q: Any) -> Symbol:
+    return _not(_and(_not(p), _not(q)))
+
+
+def _xor(p: Any, q: Any) -> Symbol:
+    return _or(_and(p, _not(q)), _and(_not(p), q))
+
+
+def _equal(p: Any, q: Any) -> Any:
+    # A dict with the keys True and False asks this, and must get the answer that the truth itself gave.
+    if isinstance(p, Symbol) and p.boolean and isinstance(q, int) and q in (0, 1):
+        return p if q else _not(p)
+    return apply("eq", p, q, boolean=True)
+
+
+def _on_truths(logic: Callable[..., Any]) -> Callable[..., Any]:
+    def rule(*operands: Any) -> Any:
+        if not all(symbol.boolean for symbol in as_symbols(*operands)):
+            raise Untraceable("it works on the bits of a number")
+        return logic(*operands)
+
+    return rule
+
+
+def _xlogy(x: Any, y: Any, log: Any = np.log) -> Any:
+    x, y = as_symbols(x, y)
+    if x.index == y.index and log is np.log:
+        return apply("xlogx", x)
+    # As a branch on the action it would hide that it is linear in x, and have the wrong slope at 0.
+    if x.on_action and not y.on_action:
+        return x * np.maximum(log(y), -1e300)
+    return np.where(x == 0, 0.0, x * log(y))
+
+
+def _arctan2(y: Any, x: Any) -> Any:
+    y, x = as_symbols(y, x)
+    return np.where(
+        x > 0, np.arctan(y / x), np.where(y == 0, np.pi * (x < 0), np.sign(y) * np.pi / 2 - np.arctan(x / y))
+    )
+
+
+def _gamma_sign(x: Any) -> Any:
+    return np.where(x > 0, 1.0, np.sign(np.sin(np.pi * x)))
+
+
+def _unless_zero(power: Any, at_zero: Any, otherwise: Callable[[], Any]) -> Any:
+    if find_recorder(power) is None and np.ndim(power) == 0:
+        return otherwise() if power else at_zero
+    return np.where(power == 0, at_zero, otherwise())
+
+
+RULES.update({curve.numpy: partial(apply, name) for name, curve in CURVES.items()})
+_COMPOSED: dict[Any, Any] = {
+    np.add: partial(apply, "add"),
+    np.subtract: partial(apply, "sub"),
+    np.multiply: partial(apply, "mul"),
+    np.divide: partial(apply, "div"),
+    np.negative: partial(apply, "neg"),
+    np.maximum: partial(apply, "max"),
+    np.minimum: partial(apply, "min"),
+    np.fmax: partial(apply, "max"),
+    np.fmin: partial(apply, "min"),
+    np.fabs: partial(apply, "abs"),
+    np.remainder: partial(apply, "mod"),
+    np.logaddexp: partial(apply, "logaddexp"),
+    np.sin: partial(apply, "sin"),
+    np.cos: partial(apply, "cos"),
+    np.less: partial(apply, "lt", boolean=True),
+    np.less_equal: partial(apply, "le", boolean=True),
+    np.equal: _equal,
+    np.greater: lambda p, q: apply("lt", q, p, boolean=True),
+    np.greater_equal: lambda p, q: apply("le", q, p, boolean=True),
+    np.not_equal: lambda p, q: _not(apply("eq", p, q, boolean=True)),
+    np.logical_not: _not,
+    np.logical_and: _and,
+    np.logical_or: _or,
+    np.logical_xor: _xor,
+    np.invert: _on_truths(_not),
+    np.bitwise_and: _on_truths(_and),
+    np.bitwise_or: _on_truths(_or),
+    np.bitwise_xor: _on_truths(_xor),
+    np.power: _power,
+    np.float_power: _power,
+    np.positive: lambda x: x,
+    np.conjugate: lambda x: x,
+    np.square: lambda x: x**2,
+    np.reciprocal: lambda x: 1 / x,
+    np.tan: lambda x: np.sin(x) / np.cos(x),
+    np.exp2: lambda x: np.exp(x * math.log(2)),
+    np.log2: lambda x: np.log(x) / math.log(2),
+    np.log10: lambda x: np.log(x) / math.log(10),
+    np.ceil: lambda x: -np.floor(-x),
+    np.trunc: lambda x: np.floor(np.maximum(x, 0.0)) + np.ceil(np.minimum(x, 0.0)),
+    np.floor_divide: lambda p, q: np.floor(p / q),
+    np.fmod: lambda p, q: np.sign(p) * (abs(p) % abs(q)),
+    np.hypot: lambda p, q: np.sqrt(p**2 + q**2),
+    np.copysign: lambda p, q: np.where(q < 0, -abs(p), abs(p)),
+    np.signbit: lambda x: x < 0,
+    np.arctan2: _arctan2,
+    np.heaviside: lambda x, at_zero: (x > 0) + (x == 0) * at_zero,
+    np.deg2rad: lambda x: x * (np.pi / 180),
+    np.radians: lambda x: x * (np.pi / 180),
+    np.rad2deg: lambda x: x * (180 / np.pi),
+    np.degrees: lambda x: x * (180 / np.pi),
+    np.isnan: lambda x: x != x,
+    np.isinf: lambda x: abs(x) == np.inf,
+    np.isfinite: lambda x: abs(x) < np.inf,
+    special.ndtr: lambda x: 0.5 * special.erfc(x * -math.sqrt(0.5)),
+    special.erfcinv: lambda p: special.erfinv(1 - p),
+    special.gamma: lambda x: np.exp(special.gammaln(x)) * _gamma_sign(x),
+    special.beta: lambda p, q: np.exp(special.betaln(p, q)) * _gamma_sign(p) * _gamma_sign(q) * _gamma_sign(p + q),
+    special.exprel: lambda x: _unless_zero(x, 1.0, lambda: np.expm1(x) / x),
+    special.boxcox: lambda x, power: _unless_zero(power, np.log(x), lambda: np.expm1(power * np.log(x)) / power),
+    special.inv_boxcox: lambda y, power: _unless_zero(power, np.exp(y), lambda: np.exp(np.log1p(power * y) / power)),
+    special.logit: lambda p: np.log(p) - np.log1p(-p),
+    special.log_expit: lambda x: -np.logaddexp(0.0, -x),
+    special.betaln: lambda p, q: special.gammaln(p) + special.gammaln(q) - special.gammaln(p + q),
+    special.ndtri: lambda p: math.sqrt(2) * special.erfinv(2 * p - 1),
+    special.cbrt: np.cbrt,
+    special.exp2: np.exp2,
+    special.exp10: lambda x: np.exp(x * math.log(10)),
+    special.expm1: np.expm1,
+    special.log1p: np.log1p,
+    special.xlogy: _xlogy,
+    special.xlog1py: partial(_xlogy, log=np.log1p),
+    special.entr: lambda x: -_xlogy(x, x),
+    special.rel_entr: lambda x, y: _xlogy(x, x) - _xlogy(x, y),
+    special.kl_div: lambda x, y: _xlogy(x, x) - _xlogy(x, y) - x + y,
+    special.huber: lambda delta, r: np.where(abs(r) <= delta, 0.5 * r**2, delta * (abs(r) - 0.5 * delta)),
+    special.pseudo_huber: lambda delta, r: delta**2 * (np.sqrt(1 + (r / delta) ** 2) - 1),
+}
+RULES.update(_COMPOSED)
