@@ -10,24 +10,23 @@ from typing import Any
 import numpy as np
 
 from decisolve.arrays import Array, Params
+from decisolve.decisions.integration.divergence import Divergence
+from decisolve.decisions.integration.options import best_option, of_option
 from decisolve.decisions.integration.refinement import Refinement
-from decisolve.decisions.integration.true_risk import DIVERGES, TrueRisk, defined
-from decisolve.errors import Unbounded
+from decisolve.decisions.integration.tilting import tilted
+from decisolve.decisions.integration.true_risk import TrueRisk, defined
 from decisolve.losses.analysis.symmetries import split_offset
 from decisolve.losses.loss import TracedLoss
 from decisolve.losses.reading import agrees
 from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.distributions.mesh import Mesh
 from decisolve.posteriors.distributions.panels import ORDER
-from decisolve.posteriors.distributions.quadrature import integrate
 from decisolve.solvers.solution import Solution
 from decisolve.spaces import Finite, Region, Space
 
 _MAX_NODES = 2**21
 # A discrete distribution is summed term by term if this many values hold nearly all of its mass.
 _MAX_TERMS = 2**18
-# With more options than this, the states at which the best one changes are placed only to about 1e-4 of the mass.
-_MAX_BORDERS = 64
 
 
 def solve_integrated(
@@ -37,7 +36,7 @@ def solve_integrated(
     for traced in (True, False):
         true_risk = TrueRisk.read(function, region.space, distribution, params, traced)
         results = [
-            _best_option(part, region.rows(rows))
+            best_option(part, region.rows(rows))
             if isinstance(region.space, Finite)
             else _best_action(part, region.rows(rows), tol)
             for rows, part in _groups(true_risk)
@@ -64,9 +63,12 @@ def integrated_risk(function: Any, distribution: Distribution, params: Params, s
         kinds = actions[rows] if isinstance(space, Finite) else np.zeros(len(rows))
         for alike in (np.flatnonzero(kinds == kind) for kind in np.unique(kinds)):
             same, chosen = part.rows(alike), actions[rows[alike]]
+            if isinstance(space, Finite):
+                same, chosen = of_option(same, int(chosen[0]))
+            same = tilted(same, chosen)
             integral = same.integral(chosen)
-            if integral.diverges.any() or same.outgrows_tails(chosen).any():
-                raise Unbounded(DIVERGES)
+            if error := Divergence.of(same, chosen, integral).error:
+                raise error
             risks[rows[alike]] = defined(integral.value)
     return risks
 
@@ -93,52 +95,8 @@ def _terms(mesh: Mesh) -> Array:
 def _best_action(true_risk: TrueRisk, region: Region, tol: float) -> tuple[Solution, Array]:
     """A constant added to the loss is set aside meanwhile, so that it does not blunt the integration."""
     loss, offset = split_offset(true_risk.loss) if isinstance(true_risk.loss, TracedLoss) else (true_risk.loss, 0.0)
-    found, error = Refinement(replace(true_risk, loss=loss), region, tol).run()
+    center = true_risk.mesh.frame.center.reshape(-1, *(1 for _ in region.space.shape))
+    true_risk = tilted(replace(true_risk, loss=loss), np.clip(center, region.lower, region.upper))
+    found, error = Refinement(true_risk, region, tol).run()
     risk = found.risk + offset
     return replace(found, risk=risk, lower_bound=risk - (found.risk - found.lower_bound)), error
-
-
-def _best_option(true_risk: TrueRisk, region: Region) -> tuple[Solution, Array]:
-    each, options = np.arange(true_risk.mesh.size), np.arange(region.upper[0] + 1)[:, None]
-    integrals = (true_risk.integral(option) for option in options)
-    columns = [[integral.value, integral.error, integral.spread, integral.diverges] for integral in integrals]
-    risks, errors, spreads, diverges = np.transpose(columns, (1, 2, 0))
-    if ((diverges > 0) & ~(risks > 0)).any() or ((risks == np.inf).all(axis=1) & diverges.any(axis=1)).any():
-        raise Unbounded(DIVERGES)
-    least = defined(risks).min(axis=1, keepdims=True)
-    if not np.isfinite(least).all():
-        raise Unbounded("No option has a finite expected loss. Check where the loss is infinite, or add an option.")
-    errors, spreads = (np.where(np.isfinite(risks), part, 0.0) for part in (errors, spreads))
-    # Risks that agree to within their rounding are ties, which go to the first.
-    slack = 1e-12 * np.maximum(spreads, spreads[each, risks.argmin(axis=1), None]) + 1e-15 * np.abs(least)
-    best = (risks <= least + slack).argmax(axis=1)
-    # Only an option whose error could make it the best adds to the doubt.
-    doubt = (least - risks + errors).max(axis=1)
-    risk, spread = risks[each, best], spreads[each, best]
-    # A sure loss has no spread, and is measured against the nearest other option.
-    nearest = np.where(risks > least + slack, risks - least, np.inf).min(axis=1)
-    fallback = np.where(np.isfinite(nearest), nearest, np.maximum(spreads.max(axis=1), np.abs(risk)))
-    spread = np.where(spread > 1e-14 * np.abs(risk), spread, fallback)
-    method = "compared every option, by adaptive quadrature"
-    return Solution(best * 1.0, risk, least[:, 0], spread, method, risks, _chances(true_risk, options)), doubt
-
-
-def _chances(true_risk: TrueRisk, options: Array) -> Array:
-    """The probability that each option has the least loss."""
-
-    def winner(rows: Array, points: Array) -> Array:
-        found, least = np.zeros(points.shape), np.full(points.shape, np.inf)
-        for option in options:
-            losses = true_risk.losses(option, rows, points)
-            found[losses < least] = option
-            least = np.fmin(least, losses)
-        return found
-
-    if len(options) <= _MAX_BORDERS:
-        mesh, winners = integrate(true_risk.mesh.with_masses_below(1 / 16), winner).panels
-    else:
-        mesh = true_risk.mesh.with_masses_below(1 / 512)
-        winners = winner(mesh.owner, mesh.nodes)
-    cells = winners.astype(np.intp) + len(options) * mesh.owner[:, None]
-    wins = np.bincount(cells.ravel(), mesh.weights.ravel(), mesh.size * len(options)).reshape(mesh.size, -1)
-    return wins / wins.sum(axis=1, keepdims=True)

@@ -11,10 +11,8 @@ import itertools
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.constraints.feasible import FeasibleSet, feasible_sets
-from decisolve.decisions.integration.true_risk import TrueRisk
+from decisolve.decisions.integration.landscape import Landscape
 from decisolve.posteriors.distributions.roots import find_peaks
-from decisolve.spaces import Integers, Intervals, Region
 
 _MAX_STEPS = 30
 _MAX_RESCALINGS = 8
@@ -23,44 +21,30 @@ _LONGEST = 1000.0
 _LADDER = np.r_[-(4.0 ** np.arange(16, -1, -1)), 0.0, 4.0 ** np.arange(17)]
 
 
-class Landscape:
-    """The integrated risk of some problems over a region, with actions as flat vectors.
-
-    Attributes:
-        spread: (problems,), the scale of differences in risk.
-        noise: (problems,), the size below which they mean nothing.
-    """
-
-    def __init__(self, true_risk: TrueRisk, region: Region, spread: Array, noise: Array) -> None:
-        self.true_risk, self.space, self.spread, self.noise = true_risk, region.space, spread, noise
-        self.lower, self.upper = (bound.reshape(len(spread), -1) for bound in (region.lower, region.upper))
-        self.whole = isinstance(region.space, Integers)
-
-    def allowed(self, rows: Array, points: Array) -> Array:
-        """The nearest points (r, k, d) within the bounds."""
-        return np.clip(np.round(points) if self.whole else points, self.lower[rows, None], self.upper[rows, None])
-
-    def __call__(self, rows: Array, points: Array) -> Array:
-        """The risks (r, k) at allowed points (r, k, d)."""
-        risks = self.true_risk.risks(rows, points.reshape(points.shape[:2] + self.space.shape))
-        return np.where(points[..., 0] > points[..., -1], np.inf, risks) if isinstance(self.space, Intervals) else risks
-
-
 def polish(landscape: Landscape, rows: Array, actions: Array, risks: Array) -> tuple[Array, Array, Array]:
     """Improve flat `actions` (r, d) of known `risks` to the nearest optimum.
 
     Returns:
-        The actions, their risks, and for each entry a step that changes the risk by a tiny share of its spread.
+        The actions, their risks, and for each entry a distance over which the risk changes by a few per cent.
     """
-    actions, risks = actions.copy(), risks.copy()
-    steps = np.ones_like(actions) * (1.0 if landscape.whole else 1e-4 * landscape.true_risk.mesh.frame.span[rows, None])
+    actions, risks, span = actions.copy(), risks.copy(), landscape.true_risk.mesh.frame.span[rows, None]
+    steps = np.ones_like(actions) * (1.0 if landscape.whole else 1e-4 * span)
+    units = np.ones_like(actions) * np.maximum(span / 8, landscape.whole)
     (todo,) = np.nonzero(np.isfinite(risks))
+    if landscape.feasible:
+        units = np.clip(np.subtract(*landscape.box()[::-1])[rows], 1e-300, 8 * units)
+        for row in () if landscape.whole else todo:
+            actions[row], risks[row] = _follow_slopes(landscape, rows[[row]], actions[row], risks[row], units[row])
+        return actions, risks, units / 8
     with np.errstate(all="ignore"):
         for _ in range(6):
             if not landscape.whole and len(todo):
                 newton = _Newton(landscape, rows[todo], actions[todo], risks[todo], steps[todo])
                 stuck = newton.run()
+                units[todo] = newton.steps * np.where(newton.smooth, 2e3, 2e5)
                 actions[todo], risks[todo], steps[todo], todo = newton.actions, newton.risks, newton.steps, todo[stuck]
+            elif len(todo):
+                todo = todo[least_neighbour(landscape, rows[todo], actions[todo]) < risks[todo]]
             if not len(todo):
                 break
             before = risks[todo]
@@ -68,25 +52,23 @@ def polish(landscape: Landscape, rows: Array, actions: Array, risks: Array) -> t
                 found = _line_search(landscape, rows[todo], actions[todo], risks[todo], steps[todo], direction)
                 actions[todo], risks[todo] = found
             todo = todo[risks[todo] < before - landscape.noise[rows[todo]]]
-    return actions, risks, steps
+    # At a cusp the differences are far shorter than any other feature.
+    return actions, risks, np.maximum(units, 1e-3 * np.minimum(span, np.abs(actions)))
 
 
-def polish_constrained(landscape: Landscape, region: Region, actions: Array, risks: Array) -> tuple[Array, Array]:
-    """Improve flat actions under constraints, or of many dimensions, by SLSQP on differences of the risk."""
-    polished = [
-        _follow_slopes(landscape, feasible, np.array([row]), actions[row], risks[row])
-        for row, feasible in enumerate(feasible_sets(region))
-    ]
-    return np.array([action for action, _ in polished]), np.array([risk for _, risk in polished])
+def least_neighbour(landscape: Landscape, rows: Array, actions: Array) -> Array:
+    """The least risk one step away from whole actions (r, d), plus the noise."""
+    moves = np.array(_directions(actions.shape[1]))
+    points = landscape.allowed(rows, actions[:, None] + np.vstack([moves, -moves]))
+    return landscape(rows, points).min(axis=1) + landscape.noise[rows]
 
 
-def _follow_slopes(
-    landscape: Landscape, feasible: FeasibleSet, row: Array, start: Array, risk: float
-) -> tuple[Array, float]:
+def _follow_slopes(landscape: Landscape, row: Array, start: Array, risk: float, unit: Array) -> tuple[Array, float]:
+    """Under constraints, or in many dimensions: SLSQP on differences of the risk."""
     from scipy.optimize import Bounds, LinearConstraint, minimize
 
+    feasible = landscape.feasible[row[0]]
     lower, upper = (np.ravel(end) for end in feasible.box())
-    unit = np.clip(upper - lower, 1e-300, landscape.true_risk.mesh.frame.span[row])
     moves = 1e-5 * np.vstack([np.zeros(len(start)), np.eye(len(start)), -np.eye(len(start))])
 
     def value_and_slope(point: Array) -> tuple[float, Array]:
@@ -118,7 +100,7 @@ class _Newton:
         # The second difference to aim for: far above the noise, and yet across a short distance.
         self.target = self.spread * np.clip(100 * (self.noise / self.spread) ** (2 / 3), 1e-7, 1e-2)
         self.rescalings = np.zeros(len(rows), dtype=int)
-        self.stuck = np.zeros(len(rows), dtype=bool)
+        self.stuck, self.smooth = np.zeros(len(rows), dtype=bool), np.ones(actions.shape, dtype=bool)
 
     def run(self) -> Array:
         """Iterate, and say which problems stopped at a kink or a jump of the risk, short of their optimum."""
@@ -145,7 +127,7 @@ class _Newton:
         rises = values[:, 1:] - values[:, :1]
         far_down, down, up, far_up = (rises[:, k * size : (k + 1) * size] for k in range(4))
         slope, bend, far_bend = (8 * (up - down) - far_up + far_down) / 12, up + down, far_up + far_down
-        smooth = np.abs(far_bend - 4 * bend) < 0.05 * np.abs(far_bend) + 30 * noise
+        smooth = self.smooth[which] = np.abs(far_bend - 4 * bend) < 0.05 * np.abs(far_bend) + 30 * noise
         # A kink makes the second difference grow with the step itself, rather than with its square.
         excess = np.maximum(np.abs(bend), slope**2 / self.spread[which]) / self.target[which]
         factor = np.clip(np.nan_to_num(excess, nan=np.inf) ** np.where(smooth, -0.5, -1.0), 1e-4, 1e3)
@@ -171,6 +153,11 @@ class _Newton:
 
         moving = ~going & move.any(axis=1)
         accepted = np.zeros(len(which), dtype=bool)
+        # Well inside the differences' own stretch the quadratic is exact to the noise, and saves an integral.
+        short = moving & (np.abs(move).max(axis=1) <= 0.5) & (free & (center == actions)).all(axis=1)
+        self.actions[which[short]] += (move * steps)[short]
+        self.risks[which[short]] += (slope * move).sum(axis=1)[short] / 2
+        accepted |= short
         for shortened in 4.0 ** -np.arange(4):
             (trying,) = np.nonzero(moving & ~accepted)
             if len(trying):

@@ -9,19 +9,30 @@ from typing import Any
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.decisions.integration.polish import Landscape, polish, polish_constrained
-from decisolve.decisions.integration.rivals import SAFETY, RivalSearch
-from decisolve.decisions.integration.true_risk import DIVERGES, TrueRisk, defined, reach_of
+from decisolve.decisions.integration.divergence import Divergence, lone_finite_action
+from decisolve.decisions.integration.landscape import MAX_DIMENSIONS, Landscape
+from decisolve.decisions.integration.level_intervals import best_intervals
+from decisolve.decisions.integration.polish import least_neighbour, polish
+from decisolve.decisions.integration.rivals import RivalSearch
+from decisolve.decisions.integration.tilting import TiltedRisk
+from decisolve.decisions.integration.true_risk import TrueRisk, defined, reach_of
 from decisolve.errors import DecisionError, Unbounded
 from decisolve.posteriors.distributions.mesh import Mesh
 from decisolve.posteriors.distributions.quadrature import Integral
+from decisolve.solvers.interval_scan import read_charges
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.route import solve
 from decisolve.solvers.solution import Solution
-from decisolve.spaces import Integers, Region
+from decisolve.spaces import Integers, Intervals, Region
 
 _MAX_ROUNDS = 12
+# A bound on nodes is lowered by this many times their error at its action.
+_SAFETY = 3.0
 _NUDGES = 10.0 ** np.arange(-10, 1)
+_FOLLOWS = (
+    "The risk keeps falling as the action follows the posterior's tail, so no action is best. "
+    "Bound the actions, or add a cost for going too far."
+)
 
 
 class Refinement:
@@ -36,74 +47,131 @@ class Refinement:
     def __init__(self, true_risk: TrueRisk, region: Region, tol: float) -> None:
         self.true_risk, self.region, self.tol = true_risk, region, tol
         loss, mesh, space = true_risk.loss, true_risk.mesh, region.space
-        self.reach = reach_of(mesh, mesh.masses)
+        self.reach, self.searched = reach_of(mesh, mesh.masses), False
+        self._last: tuple[Array, Integral] | None = None
         self.discrete, self.whole = true_risk.distribution.discrete, isinstance(space, Integers)
-        # Whole actions are compared with their neighbours, at which nodes must be right too, as they are in a sum.
-        local = not self.whole or (self.discrete and not space.shape)
+        # Among whole numbers, only on a line is an action that beats its neighbours the best.
+        local = not self.whole or not (space.shape or region.constrained)
         self.convex = local and true_risk.on_nodes(mesh, self.reach).is_convex(region)
-        self.small = not self.discrete and not region.constrained and math.prod(space.shape) <= 3
+        few = not self.discrete and math.prod(space.shape) <= MAX_DIMENSIONS
+        self.small = few and not region.constrained
         self.rough = loss.has_kinks or not loss.traced
-        self.has_rivals = self.small and loss.traced and not self.convex
+        self.has_rivals = few and loss.traced and not self.convex and not isinstance(true_risk, TiltedRisk)
         # Polishing makes up for coarse nodes, and no search need be more exact than the nodes are.
-        panels = 1 if self.convex and self.small else 128 if loss.has_kinks and not self.small else 32
-        self.first_tol = 1e-2 if self.has_rivals and loss.has_jumps else tol / 4
+        panels = (
+            1 if self.convex and self.small else 128 if loss.has_kinks and not (self.small or self.has_rivals) else 32
+        )
+        self.thin = self.has_rivals and self.rough
+        self.first_tol = 0.1 if self.thin else tol / 4
         self.mesh = mesh.with_masses_below(1 / panels)
 
     def run(self) -> tuple[Solution, Array]:
         """The solution, and the estimated error of its risks."""
+        if found := self._by_level():
+            return found
         nodes, first, integral = self._first_solution()
+        divergence = Divergence.of(self.true_risk, first.action, integral)
+        if divergence.error:
+            return self._despite(divergence, first, integral)
+        self._refuse_last_node(nodes, first)
+        if not np.isfinite(defined(integral.value)).all():
+            first = self._off_the_barrier(first, integral)
+            integral = self._integral(first.action)
         self._refuse_retreat(nodes, first)
+        actions, risks, bound = self._carried_over(first, integral)
+        method = first.method + ", on quadrature nodes"
+        if self.searched:
+            method = "branch and bound on the integrated risk"
+        elif (actions != first.action).any():
+            method += ", polished on the integrated risk"
+        integral, gap = self._integral(actions), np.maximum(risks - bound, 0.0)
+        return Solution(actions, integral.value, integral.value - gap, _spread(integral, first), method), integral.error
+
+    def _carried_over(self, first: Solution, integral: Integral) -> tuple[Array, Array, Array]:
+        """The best actions, their risks and the lower bounds, given those on nodes."""
         spread, each = _spread(integral, first), np.arange(len(first.risk))
         landscape = Landscape(self.true_risk, self.region, spread + 1e-300, self._noise(integral, spread) + 1e-300)
-        actions: Array
         actions, risks = first.action.reshape(len(each), -1).copy(), integral.value.copy()
         mismatch = np.abs(first.risk - integral.value)
         summed = not (self.mesh.divisible & (self.mesh.masses > 1e-11)).any()
-        agree = (mismatch <= 1e-12 * spread + landscape.noise).all() and (summed or not self.rough)
-        method, bound = first.method + ", on quadrature nodes", first.lower_bound - SAFETY * mismatch
-        if self.has_rivals:
-            actions, risks, steps = polish(landscape, each, actions, risks)
-            bound = RivalSearch(landscape, nodes, actions, risks, steps, self.tol).run(first)
-        elif agree:
-            bound = first.lower_bound - mismatch
-        elif self.small:
-            actions, risks, _ = polish(landscape, each, actions, risks)
-            bound = self._settle(landscape, actions, risks) if self.convex else bound
-        elif self.convex or self.discrete:
+        if (mismatch <= 1e-12 * spread + landscape.noise).all() and (summed or not self.rough):
+            return first.action, risks, first.lower_bound - mismatch
+        bound = first.lower_bound - _SAFETY * mismatch
+        if self.discrete or (self.convex and not self.small):
             bound = np.minimum(self._settle(landscape, actions, risks), np.inf if self.convex else bound)
-        elif not self.whole:
-            actions, risks = polish_constrained(landscape, self.region, actions, risks)
-        gap, actions = np.maximum(risks - bound, 0.0), actions.reshape(first.action.shape)
-        if (actions != first.action).any():
-            integral, method = self.true_risk.integral(actions), method + ", polished on the integrated risk"
-        return Solution(actions, integral.value, integral.value - gap, _spread(integral, first), method), integral.error
+        else:
+            actions, risks, units = polish(landscape, each, actions, risks)
+            if self.has_rivals:
+                landscape.spread = _spread(self._integral(actions.reshape(first.action.shape)), first) + 1e-300
+                bound, self.searched = RivalSearch(landscape, self.reach, actions, risks, units, self.tol).run(), True
+            elif self.convex and self.whole:
+                bound = np.where(least_neighbour(landscape, each, actions) >= risks, risks, -np.inf)
+            elif self.convex:
+                bound = self._settle(landscape, actions, risks)
+        return actions.reshape(first.action.shape), risks, bound
+
+    def _integral(self, actions: Array) -> Integral:
+        """The integral at one action a problem. The last is kept, as it is often the answer's."""
+        if self._last is None or not np.array_equal(self._last[0], actions):
+            self._last = actions.copy(), self.true_risk.integral(actions)
+        return self._last[1]
+
+    def _by_level(self) -> tuple[Solution, Array] | None:
+        """The exact answer, if the loss only charges an interval for a miss and for its width."""
+        if not (isinstance(self.region.space, Intervals) and self.has_rivals):
+            return None
+        nodes = self.true_risk.on_nodes(self.true_risk.mesh, self.reach)
+        charges = read_charges(nodes)
+        if charges is None or (charges.below != charges.above).any() or not (np.array(charges) > 0).all():
+            return None
+        actions = best_intervals(self.true_risk.distribution, charges.width / charges.below, self.region)
+        integral = self._integral(actions)
+        spread = np.where(
+            actions[:, 0] < actions[:, 1], np.maximum(integral.spread, 1e-8 * charges.below), charges.below
+        )
+        method = "compared the intervals whose ends are at the density's level"
+        return Solution(actions, integral.value, integral.value, spread, method), integral.error
 
     def _first_solution(self) -> tuple[Objective, Solution, Integral]:
         """Solve on nodes that reach as far into the tails as the loss at the answer turns out to matter."""
-        diverged = False
-        for turn in range(4):
-            nodes = self.true_risk.on_nodes(self.mesh, self.reach)
+        nodes = self.true_risk.on_nodes(self.mesh, self.reach, thin=self.thin)
+        solution = solve(nodes, self.region, self.first_tol)
+        integral = self._integral(solution.action)
+        for turn in range(3):
+            with np.errstate(all="ignore"):
+                if not self._reach_further(solution, integral, fully=turn == 2):
+                    break
+            nodes = self.true_risk.on_nodes(self.mesh, self.reach, thin=self.thin)
             try:
                 solution = solve(nodes, self.region, self.first_tol)
             except DecisionError:
-                if diverged:
-                    raise Unbounded(DIVERGES) from None
-                raise
-            integral = self.true_risk.integral(solution.action)
-            diverged = bool(integral.diverges.any())
-            with np.errstate(all="ignore"):
-                if not self._reach_further(solution, integral, fully=turn >= 2):
-                    break
-        if (
-            diverged
-            or self.true_risk.outgrows_tails(solution.action).any()
-            or self._rests_on_last_node(nodes, solution)
-        ):
-            raise Unbounded(DIVERGES)
-        if not np.isfinite(defined(integral.value)).all():
-            solution = self._off_the_barrier(solution, integral)
-            integral = self.true_risk.integral(solution.action)
+                if not integral.diverges.any():
+                    raise
+                break
+            integral = self._integral(solution.action)
         return nodes, solution, integral
+
+    def _despite(self, divergence: Divergence, first: Solution, integral: Integral) -> tuple[Solution, Array]:
+        """Solve although the risk diverges at the best action on nodes: it may be finite at one special action."""
+        rows, others = np.flatnonzero(divergence.fails), np.flatnonzero(~divergence.fails)
+        part, region = self.true_risk.rows(rows), self.region.rows(rows)
+        special = lone_finite_action(part, region, first.action[rows], integral.pole[rows], self.convex)
+        if special is None:
+            assert divergence.error is not None
+            raise self._explained(divergence.error)
+        found = [special]
+        if len(others):
+            found.append(Refinement(self.true_risk.rows(others), self.region.rows(others), self.tol).run())
+        solutions, errors = zip(*found)
+        order = np.argsort(np.r_[rows, others])
+        return Solution.join(list(solutions)).rows(order), np.concatenate(errors)[order]
+
+    def _explained(self, error: DecisionError) -> DecisionError:
+        """A tail may drag the action so far that it hides the cause, which then shows at an action fit for the bulk."""
+        mesh = self.true_risk.mesh
+        central = solve(self.true_risk.on_nodes(mesh, reach_of(mesh, mesh.masses, 0.1)), self.region, 1e-2).action
+        cause = Divergence.of(self.true_risk, central, self._integral(central)).error
+        return cause if isinstance(cause, Unbounded) else error
 
     def _reach_further(self, solution: Solution, integral: Integral, fully: bool) -> bool:
         """Widen the reach if the tails beyond it add to the risk, and say whether that was so."""
@@ -122,22 +190,21 @@ class Refinement:
             self.mesh = mesh
         return True
 
-    def _rests_on_last_node(self, nodes: Objective, solution: Solution) -> bool:
-        """Whether an action escapes a divergent risk only because the nodes stop somewhere."""
+    def _refuse_last_node(self, nodes: Objective, solution: Solution) -> None:
+        """An action may escape a divergent risk only because the nodes stop somewhere."""
         mesh, distribution = self.true_risk.mesh, self.mesh.frame.distribution
         losses = self.true_risk.losses(solution.action, mesh.owner, mesh.nodes)
         overflows = mesh.total((~np.isfinite(losses) & (mesh.weights > 0)).sum(axis=1)) > 0
         endless = (np.isinf(self.reach) | overflows[:, None]) & np.isinf(np.c_[distribution.lower, distribution.upper])
         if not endless.any() or nodes.weights is None:
-            return False
+            return
         # Two nodes go at each end, as the last may have a twin across the edge of its panel.
         passed = np.cumsum(nodes.weights > 0, axis=1)
         dropped = (endless[:, :1] & (passed <= 2)) | (endless[:, 1:] & (passed > passed[:, -1:] - 2))
         weights = np.where(dropped, 0.0, nodes.weights)
         shorter = solve(replace(nodes, weights=weights), self.region, self.first_tol)
-        return bool(
-            (endless.any(axis=1) & ~(nodes.risk(shorter.action) <= solution.risk + 0.1 * solution.spread)).any()
-        )
+        if (endless.any(axis=1) & ~(nodes.risk(shorter.action) <= solution.risk + 0.1 * solution.spread)).any():
+            raise self._explained(Unbounded(_FOLLOWS))
 
     def _off_the_barrier(self, solution: Solution, integral: Integral) -> Solution:
         """An action that just avoids an infinite loss at every node may meet one between them, or past the last."""
@@ -178,10 +245,7 @@ class Refinement:
                 self._far_losses(rows, further, actions) for actions in (further, further + 1e6 * sign * stride[rows])
             )
             if (beyond < here).any() and not (beyond > here).any():
-                raise Unbounded(
-                    "The risk keeps falling as the action follows the posterior's tail, so no action is best. "
-                    "Bound the actions, or add a cost for going too far."
-                )
+                raise Unbounded(_FOLLOWS)
 
     def _far_losses(self, rows: Array, passed: Array, actions: Array) -> Array:
         """The losses (r, 2) of `actions` at states far beyond the actions `passed`; NaN in a tail that ends."""
@@ -199,7 +263,10 @@ class Refinement:
         shape = (-1, *self.region.space.shape)
         for _ in range(_MAX_ROUNDS):
             part, best = self.true_risk.rows(rows), actions[rows].reshape(shape)
-            mesh = replace(part, mesh=self.mesh.rows(rows)).integral(best).panels[0]
+            if len(rows) == len(risks) and self.mesh is self.true_risk.mesh:
+                mesh = self._integral(best).panels[0]
+            else:
+                mesh = replace(part, mesh=self.mesh.rows(rows)).integral(best).panels[0]
             nodes = part.on_nodes(_graded(part, mesh, best, 2 if self.small else 10), self.reach[rows])
             solution = solve(nodes, self.region.rows(rows), self.tol / 4)
             on_nodes = nodes.risk(best)

@@ -1,249 +1,247 @@
-"""Carry a bound that was proven on nodes over to the integrated risk, for a loss that is not convex.
+"""Branch and bound on the integrated risk, for a traced loss that is not convex, in up to three dimensions.
 
-On nodes the risk is off by up to a jump of the loss times the weight of a node. That error is measured. A box of
-actions is ruled out once its proven bound on nodes, less three times the error, is above the best risk. What is left
-is small neighbourhoods of near-optimal actions: each is scanned and polished on the integrated risk, and cut away.
+Boxes cover the whole region. Most are ruled out by the ranges of the loss. The others are cut until the risk is plain
+in them, then integrated at a grid of points, and bounded by the polynomial through those values less its error.
 """
 
 from __future__ import annotations
 
-import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.decisions.integration.polish import Landscape, polish
-from decisolve.errors import DecisionError
-from decisolve.losses.analysis.switches import offsets_to_switches, switches
-from decisolve.losses.slopes import with_slopes
-from decisolve.posteriors.distributions.panels import ORDER
-from decisolve.posteriors.distributions.roots import find_roots
-from decisolve.solvers.objective import Objective
-from decisolve.solvers.route import solve
-from decisolve.solvers.solution import Solution
-from decisolve.spaces import Intervals, Region
+from decisolve.blocks import checkpoint
+from decisolve.decisions.integration.landscape import Landscape
+from decisolve.decisions.integration.patches import Patches
+from decisolve.decisions.integration.polish import polish
+from decisolve.decisions.integration.survey import Survey
+from decisolve.losses.analysis.widths import with_proper_widths
+from decisolve.losses.loss import TracedLoss
+from decisolve.posteriors.distributions.roots import roundest
+from decisolve.spaces import Intervals
 
-SAFETY = 3.0
-_MAX_ROUNDS = 8
-_MAX_BOXES = 32
-_RUNGS = 2.0 ** np.arange(8)
-_MAX_LADDERS = 8
-_MAX_DIPS = 4
-_SWITCH_POINTS = 129
-_SCAN_POINTS = {1: 17, 2: 7, 3: 5}
+# A polynomial's error is taken to be this many times its highest terms.
+_SAFETY = 4.0
+# The work budget for one problem, by its dimension: in integrals, of which looking at a box counts as one.
+_BUDGET = {1: 20_000, 2: 60_000, 3: 150_000}
+_MAX_ROUNDS = 200
+# Boxes are examined in groups that hold about this many numbers.
+_NUMBERS = 2**23
+# The first cuts around the action in hand, in units over which the risk changes by a few per cent of its spread.
+_FIRST_CUTS = {1: [-16, -4, -2, -1, 0, 1, 2, 4, 16], 2: [-4, -1, 0, 1, 4], 3: [-2, 0, 2]}
+# An endless side is not followed beyond this many of those units.
+_HORIZON = 1e30
+_PATCHES = {size: Patches(size) for size in _BUDGET}
 
 
 class _Boxes(NamedTuple):
-    """Boxes of flat actions, each with its best action on nodes and a bound on the risk there."""
+    """Each field has one row a box.
 
-    owner: Array
-    lower: Array
-    upper: Array
-    action: Array
+    Attributes:
+        problem: The problem that it belongs to.
+        lo: (boxes, dimensions), ends included; likewise `hi`.
+        bound: No action in it has a lower risk.
+        patch: The risk at its grid of points; NaN until that is known.
+        errors: (boxes, dimensions), how far the polynomial through those may be off, for the length of each side.
+    """
+
+    problem: Array
+    lo: Array
+    hi: Array
     bound: Array
+    patch: Array
+    errors: Array
 
-    def take(self, which: Array) -> _Boxes:
+    def pick(self, which: Array) -> _Boxes:
         return _Boxes(*(field[which] for field in self))
+
+    @property
+    def least(self) -> Array:
+        return self.patch.min(axis=tuple(range(1, self.patch.ndim)))
 
 
 class RivalSearch:
-    """The search for a block of problems. It improves flat `actions` and their `risks` in place."""
+    """The search for a block of problems. It improves flat, polished `actions` and their `risks` in place."""
 
-    def __init__(
-        self, landscape: Landscape, nodes: Objective, actions: Array, risks: Array, steps: Array, tol: float
-    ) -> None:
-        self.landscape, self.nodes, self.tol = landscape, nodes, tol
-        self.actions, self.risks, self.steps = actions, risks, steps
-        self.error = np.zeros(len(risks))
+    def __init__(self, landscape: Landscape, reach: Array, actions: Array, risks: Array, unit: Array, tol: float):
+        self.landscape, self.actions, self.risks = landscape, actions, risks
+        self.center, self.unit, self.tol = actions.copy(), unit, tol
+        self.margin = tol / 4 * landscape.spread
+        true_risk, loss = landscape.true_risk, landscape.true_risk.loss
+        assert isinstance(loss, TracedLoss)
+        if isinstance(landscape.space, Intervals):
+            loss = with_proper_widths(loss, true_risk.params, bool((landscape.lower >= 0).all()))
+        self.survey, self.patches = Survey(true_risk, loss, reach), _PATCHES[actions.shape[1]]
+        self.budget = np.full(len(risks), _BUDGET[actions.shape[1]])
 
-    def run(self, first: Solution) -> Array:
-        """A lower bound on each integrated risk, given the solution on nodes over the whole region."""
-        size, landscape = len(self.risks), self.landscape
-        boxes = _Boxes(
-            np.arange(size), landscape.lower, landscape.upper, first.action.reshape(size, -1), first.lower_bound
-        )
-        finished = []
-        for turn in range(_MAX_ROUNDS):
-            low, high = self._neighbourhoods(boxes)
-            unsettled = ~self._ruled_out(boxes)
-            finished.append(boxes.take(~unsettled))
-            boxes, low, high = boxes.take(unsettled), low[unsettled], high[unsettled]
-            if len(boxes.owner):
-                self._scan(boxes, low, high)
-            # Where nothing is proven on nodes, one look at the rest of the region is all that can be gained.
-            spent = (np.bincount(boxes.owner)[boxes.owner] > _MAX_BOXES) | (np.isinf(boxes.bound) & (turn > 0))
-            finished.append(boxes.take(spent))
-            boxes = self._solved(self._without(boxes.take(~spent), low[~spent], high[~spent]))
-            settled = self._ruled_out(boxes)
-            finished.append(boxes.take(settled))
-            boxes = boxes.take(~settled)
-            if not len(boxes.owner):
-                break
-        bound = np.where(np.isfinite(first.lower_bound), self.risks, -np.inf)
-        for part in [*finished, boxes]:
-            np.minimum.at(bound, part.owner, part.bound - SAFETY * self.error[part.owner])
-        return np.maximum(bound, first.lower_bound - SAFETY * self.error)
-
-    def _ruled_out(self, boxes: _Boxes) -> Array:
-        needed = self.risks - self.tol * self.landscape.spread / 2 + SAFETY * self.error
-        return boxes.bound >= needed[boxes.owner]
-
-    def _measured(self, owner: Array, points: Array) -> Array:
-        """The integrated risks at points (r, k, d). Those that come near the best also measure the error on nodes."""
-        risks = self.landscape(owner, points)
-        nodes, shape = self.nodes.rows(owner), (len(owner), *self.landscape.space.shape)
-        on_nodes = np.stack([nodes.risk(points[:, k].reshape(shape)) for k in range(points.shape[1])], axis=1)
-        with np.errstate(invalid="ignore"):
-            errors = np.abs(on_nodes - risks)
-        near = np.isfinite(errors) & (risks <= (self.risks + self.landscape.spread)[owner, None])
-        np.maximum.at(self.error, owner, np.where(near, errors, 0.0).max(axis=1))
-        return risks
-
-    def _neighbourhoods(self, boxes: _Boxes) -> tuple[Array, Array]:
-        """Around each box's action, the range along each axis in which the error on nodes could hide a better one."""
-        count, size = boxes.action.shape
-        # One ladder of doubling steps for each box, axis and direction.
-        box, axis, sign = (part.ravel() for part in np.meshgrid(range(count), range(size), [-1, 1], indexing="ij"))
-        owner, start = boxes.owner[box], boxes.action[box, axis]
-        limit = np.where(sign < 0, boxes.lower[box, axis], boxes.upper[box, axis])
-        first = np.maximum(self.steps[owner, axis] * (1 if self.landscape.whole else 32), 4 * np.spacing(np.abs(start)))
-        distances = first[:, None] * np.ravel(_RUNGS * (2 * _RUNGS[-1]) ** np.arange(_MAX_LADDERS)[:, None])
-        # Much further out the state is lost in the rounding of the action, and a low risk is an accident.
-        frame = self.landscape.true_risk.mesh.frame
-        distances = np.minimum(distances, 1e5 * (np.abs(start) + first + frame.span[owner])[:, None])
-        places = np.clip(
-            start[:, None] + sign[:, None] * distances, boxes.lower[box, axis, None], boxes.upper[box, axis, None]
-        )
-        risks, climbing = np.full(places.shape, -np.inf), np.arange(len(box))
-        for rungs in np.split(np.arange(places.shape[1]), _MAX_LADDERS):
-            points = np.repeat(boxes.action[box[climbing], None], len(rungs), axis=1)
-            points[np.arange(len(climbing)), :, axis[climbing]] = places[climbing[:, None], rungs]
-            risks[climbing[:, None], rungs] = found = self._measured(owner[climbing], points)
-            self._consider(owner[climbing], points, found, always=False)
-            enough = self.risks + np.maximum(self._margin(size), self.landscape.spread / 16)
-            climbing = climbing[
-                (found.max(axis=1) <= enough[owner[climbing]]) & (places[climbing, rungs[-1]] != limit[climbing])
-            ]
-            if not len(climbing):
-                break
-        risen = risks > (self.risks + self._margin(size))[owner, None]
-        ends = np.where(risen.any(axis=1), places[np.arange(len(box)), risen.argmax(axis=1)], limit)
-        return ends[0::2].reshape(count, size), ends[1::2].reshape(count, size)
-
-    def _margin(self, size: int) -> Array:
-        """How far the risk must rise for the rest to be ruled out; further with several axes, as valleys run aslant."""
-        return 2 * SAFETY * size * self.error + self.tol * self.landscape.spread
-
-    def _scan(self, boxes: _Boxes, low: Array, high: Array) -> None:
-        size = low.shape[1]
-        shares = np.array(list(itertools.product(np.linspace(0, 1, _SCAN_POINTS[size]), repeat=size)))
-        if not self.landscape.space.shape:
-            self._follow_mass(boxes, low[:, 0], high[:, 0])
-        # A side that is flat for ever has been covered by its ladder.
-        low, high = (np.where(np.isfinite(end), end, boxes.action) for end in (low, high))
-        points = self.landscape.allowed(boxes.owner, low[:, None] + (high - low)[:, None] * shares)
-        points = np.concatenate([boxes.action[:, None], points], axis=1)
-        best = self.actions[boxes.owner]
-        self._consider(
-            boxes.owner, points, self._measured(boxes.owner, points), ((best < low) | (best > high)).any(axis=1)
-        )
-
-        for axis in range(size * (not self.landscape.whole)):
-            self._try_switches(boxes.owner, np.clip(self.actions[boxes.owner], low, high), axis, low, high)
-
-    def _follow_mass(self, boxes: _Boxes, low: Array, high: Array) -> None:
-        """Where a neighbourhood is wide, an even scan may step over a narrow mode. Put a switch on every few nodes."""
-        nodes = self.nodes.rows(boxes.owner)
-        crossings = switches(nodes.traced.graph, in_state=True)
-        if not crossings.outputs:
-            return
-        some = np.asarray(nodes.states)[:, :: ORDER // 2]
+    def run(self) -> Array:
+        """A lower bound on each integrated risk."""
+        bound, boxes = np.full(len(self.risks), np.inf), self._cover()
         with np.errstate(all="ignore"):
-            offsets = offsets_to_switches(
-                nodes.traced.run(with_slopes(crossings, ()), boxes.action, some, nodes.params)
+            for turn in range(_MAX_ROUNDS + 1):
+                parts = []
+                for rows in np.array_split(np.arange(len(boxes.lo)), len(boxes.lo) * self.survey.cost // _NUMBERS + 1):
+                    part = self._examine(boxes.pick(rows))
+                    active = self._is_open(part) & self._can_cut(part) & (turn < _MAX_ROUNDS)
+                    np.minimum.at(bound, part.problem[~active], part.bound[~active])
+                    parts += [self._divide(part.pick(active))] if active.any() else []
+                if not parts:
+                    break
+                boxes = _joined(parts)
+        return np.minimum(bound, self.risks)
+
+    def _margins(self, problem: Array) -> Array:
+        """The gap that may be left: a share of the tolerance, by the spread at the actions in hand."""
+        landscape = self.landscape
+        found = landscape.true_risk.rows(problem).integral(self.actions[problem].reshape(-1, *landscape.space.shape))
+        return self.tol / 4 * np.where(found.spread > landscape.noise[problem], found.spread, landscape.spread[problem])
+
+    def _cover(self) -> _Boxes:
+        count, size = self.actions.shape
+        unknown = np.full((count, *self.patches.shape), np.nan), np.full((count, size), np.nan)
+        boxes = _Boxes(np.arange(count), *self.landscape.box(), np.full(count, -np.inf), *unknown)
+        for axis in range(size):
+            cuts = (self.center[:, [axis]] + self.unit[:, [axis]] * _FIRST_CUTS[size])[boxes.problem]
+            cuts = np.pad(cuts, ((0, 0), (1, 1)), constant_values=(-np.inf, np.inf))
+            cuts = np.clip(cuts, boxes.lo[:, [axis]], boxes.hi[:, [axis]])
+            wanted = cuts[:, 1:] > cuts[:, :-1]
+            wanted[:, 0] |= ~wanted.any(axis=1)
+            parent, part = np.nonzero(wanted)
+            boxes = self._parts(
+                boxes.pick(parent), np.full(len(part), axis), cuts[parent, part], cuts[parent, part + 1]
             )
-            places = boxes.action + np.hstack([row for part in offsets for row in part.reshape(-1, *part.shape[-2:])])
-        inside = (places > low[:, None]) & (places < high[:, None])
-        for row in np.flatnonzero(inside.sum(axis=1) > _SCAN_POINTS[1]):
-            owner = boxes.owner[[row]]
-            points = self.landscape.allowed(owner, np.unique(places[row, inside[row]])[None, :, None])
-            risks = self.landscape(owner, points)[0]
-            padded = np.pad(risks, 1, constant_values=np.inf)
-            dips = np.flatnonzero((risks < padded[:-2]) & (risks <= padded[2:]))
-            dips = dips[np.argsort(risks[dips])[:_MAX_DIPS]]
-            self._consider(owner.repeat(len(dips)), points[0, dips, None], risks[dips, None], always=True)
+        return boxes
 
-    def _try_switches(self, owner: Array, center: Array, axis: int, low: Array, high: Array) -> None:
-        """Try both sides of each switch in the action alone: integration does not smooth it, and a scan may miss it."""
-        true_risk, shape = self.landscape.true_risk, self.landscape.space.shape
+    def _is_open(self, boxes: _Boxes) -> Array:
+        return boxes.bound < (self.risks - self.margin)[boxes.problem]
 
-        def moved(rows: Array, places: Array) -> Array:
-            points = np.repeat(center[rows, None], places.shape[1], axis=1)
-            points[..., axis] = places
-            return points
+    def _can_cut(self, boxes: _Boxes) -> Array:
+        near = (self._distances(boxes) < _HORIZON * self.unit[boxes.problem]).all(axis=1)
+        return near & (boxes.lo < boxes.hi).any(axis=1) & (self.budget > 0)[boxes.problem]
 
-        def levels(rows: Array, places: Array) -> Array:
-            """(switches, r, k, 2), at two states."""
-            each, frame = np.repeat(owner[rows], places.shape[1]), true_risk.mesh.frame
-            states = frame.center[each, None] + frame.span[each, None] * np.array([0.0, 0.37])
-            actions = moved(rows, places).reshape((-1, 1, *shape))
-            return true_risk.loss.switches(actions, states, true_risk.params_of(each)).reshape((-1, *places.shape, 2))
+    def _distances(self, boxes: _Boxes) -> Array:
+        """How far each side is from where the search began, plus one unit."""
+        center = self.center[boxes.problem]
+        return np.abs(np.clip(center, boxes.lo, boxes.hi) - center) + self.unit[boxes.problem]
 
-        places = np.linspace(low[:, axis], high[:, axis], _SWITCH_POINTS, axis=1)
-        found = levels(np.arange(len(owner)), places)
-        alone = (found[..., 0] == found[..., 1]).all(axis=2, keepdims=True)
-        which, rows, place = np.nonzero(alone & (np.abs(np.diff(np.sign(found[..., 0]), axis=2)) > 0))
-        if len(rows):
-            sides = np.array([place, place + 1])
-            level = lambda brackets, x: levels(rows[brackets], x)[which[brackets], np.arange(len(brackets)), :, 0]
-            points = moved(rows, np.transpose(find_roots(level, *places[rows, sides], *found[which, rows, sides, 0])))
-            # With several axes the others may have to adapt before the switch pays.
-            self._consider(owner[rows], points, self.landscape(owner[rows], points), always=center.shape[1] > 1)
+    def _examine(self, boxes: _Boxes) -> _Boxes:
+        """Raise the bound of each box by the cheapest means that may rule it out, and try its best action."""
+        checkpoint()
+        np.subtract.at(self.budget, boxes.problem, 1)
+        boxes = boxes.pick(self.landscape.may_meet(*boxes[:3]))
+        problem, lo, hi, bound = boxes[:4]
 
-    def _consider(self, owner: Array, points: Array, risks: Array, always: Array | np.bool_ | bool) -> None:
-        """Polish the best of each row of points if it beats the action in hand, or `always`."""
-        beats = risks.min(axis=1) < (self.risks - self.landscape.noise)[owner]
-        (rows,) = np.nonzero(beats | always)
-        if not len(rows):
+        def wanted(which: Array) -> Array:
+            return np.flatnonzero(which & np.isnan(boxes.least) & self._is_open(boxes))
+
+        if len(rows := wanted(np.array(True))):
+            bound[rows] = np.maximum(bound[rows], self.survey.least(problem[rows], lo[rows], hi[rows]))
+        if not self.landscape.feasible and len(rows := wanted(np.isinf(hi - lo).any(axis=1))):
+            lo[rows], hi[rows] = self.survey.without_rising_tails(problem[rows], lo[rows], hi[rows])
+        if len(rows := wanted(np.isfinite(hi - lo).all(axis=1) & (self.budget > 0)[problem])):
+            rows = rows[self.survey.is_plain(problem[rows], lo[rows], hi[rows])]
+            if len(rows):
+                boxes.patch[rows], boxes.errors[rows] = self._sample(boxes.pick(rows))
+        if len(rows := np.flatnonzero(~np.isnan(boxes.least))):
+            self._try(boxes.pick(rows))
+            bound[rows] = np.fmax(bound[rows], self._bound_from_patch(boxes.pick(rows)))
+        return boxes
+
+    def _points(self, boxes: _Boxes) -> Array:
+        lo, hi, shares = boxes.lo[:, None], boxes.hi[:, None], self.patches.shares
+        return np.where(shares == 1, hi, np.minimum(lo + (hi - lo) * shares, hi))
+
+    def _sample(self, boxes: _Boxes) -> tuple[Array, Array]:
+        """The patches and their errors. Points that boxes share are integrated once."""
+        points = self._points(boxes)
+        wanted = np.c_[np.repeat(boxes.problem, points.shape[1]), points.reshape(-1, points.shape[2])]
+        _, first, back = np.unique(wanted.view(f"V{wanted[0].nbytes}").ravel(), return_index=True, return_inverse=True)
+        problem = wanted[first, 0].astype(np.intp)
+        np.subtract.at(self.budget, problem, 1)
+        risks = self.landscape.anywhere(problem, wanted[first, None, 1:])
+        patch = risks[back].reshape(-1, *self.patches.shape)
+        errors = self.patches.errors(patch) - 4 * self.landscape.noise[boxes.problem, None]
+        return patch, _SAFETY * np.maximum(errors, 0.0)
+
+    def _bound_from_patch(self, boxes: _Boxes) -> Array:
+        (rows, limits), widths = self.landscape.linear, boxes.hi - boxes.lo
+        excess = boxes.lo @ rows.T - limits
+        closeness = np.nan_to_num((excess + widths @ rows.T / 2) / (widths @ np.abs(rows).T), nan=-np.inf)
+        nearest = np.argsort(-closeness, axis=1)[:, :3]
+        constraints = rows[nearest] * widths[:, None], np.take_along_axis(excess, nearest, axis=1)
+        # Measured from its least value, a patch loses no digits to a large risk.
+        rises = (boxes.patch.T - boxes.least).T
+        bound = boxes.least + self.patches.least(rises, *constraints) - boxes.errors.sum(axis=1)
+        # Across a few thousand floats the risk is only rounding, as the switches cannot be placed any closer.
+        points = (widths <= (0 if self.landscape.whole else 1e-12) * np.abs(boxes.lo)).all(axis=1)
+        return np.where(points, boxes.least, bound)
+
+    def _try(self, boxes: _Boxes) -> None:
+        """Polish the lowest point of each problem's patches, if it beats the action in hand."""
+        needed = self.risks - self.landscape.noise
+        order = np.argsort(boxes.least)
+        order = order[boxes.least[order] < needed[boxes.problem[order]]]
+        problem, first = np.unique(boxes.problem[order], return_index=True)
+        if not len(problem):
             return
-        owner, best = owner[rows], risks[rows].argmin(axis=1)
-        actions, risks, steps = polish(self.landscape, owner, points[rows, best], risks[rows, best])
-        for row in np.flatnonzero(risks < (self.risks - self.landscape.noise)[owner]):
-            if risks[row] < self.risks[owner[row]]:
-                self.actions[owner[row]], self.risks[owner[row]], self.steps[owner[row]] = (
-                    actions[row],
-                    risks[row],
-                    steps[row],
-                )
+        boxes = boxes.pick(order[first])
+        points = self._points(boxes)[np.arange(len(problem)), boxes.patch.reshape(len(problem), -1).argmin(axis=1)]
+        points = self.landscape.nearest(problem, points)
+        risks = self.landscape(problem, points[:, None])[:, 0]
+        if (better := risks < needed[problem]).any():
+            problem = problem[better]
+            self.actions[problem], self.risks[problem], _ = polish(
+                self.landscape, problem, points[better], risks[better]
+            )
+            self.margin[problem] = self._margins(problem)
 
-    def _without(self, boxes: _Boxes, low: Array, high: Array) -> _Boxes:
-        """What is left of each box, as up to two boxes an axis, once the part from `low` to `high` is cut away."""
-        lower, upper, parts = boxes.lower.copy(), boxes.upper.copy(), []
-        for axis in range(low.shape[1]):
-            before, after = upper.copy(), lower.copy()
-            before[:, axis], after[:, axis] = low[:, axis], high[:, axis]
-            parts.append(boxes._replace(lower=lower, upper=before).take(low[:, axis] > lower[:, axis]))
-            parts.append(boxes._replace(lower=after, upper=upper).take(high[:, axis] < upper[:, axis]))
-            lower[:, axis], upper[:, axis] = low[:, axis], high[:, axis]
-        rest = _Boxes(*(np.concatenate(field) for field in zip(*parts)))
-        return rest.take(rest.lower[:, 0] <= rest.upper[:, 1]) if isinstance(self.landscape.space, Intervals) else rest
+    def _divide(self, boxes: _Boxes) -> _Boxes:
+        """Cut each box in two: at a switch of the risk where there is one, else in the middle."""
+        problem, each, distances = boxes.problem, np.arange(len(boxes.lo)), self._distances(boxes)
+        lo = np.where(np.isinf(boxes.lo), boxes.hi - 6 * distances, boxes.lo)
+        hi = np.where(np.isinf(boxes.hi), boxes.lo + 6 * distances, boxes.hi)
+        # A polynomial serves for the parts too, unless its error is what keeps the box open.
+        leeway = np.maximum(boxes.least - self.risks[problem], 0.0) + self.margin[problem]
+        serves = (boxes.errors.sum(axis=1) < leeway / 2) & ~(self.landscape.whole & (hi - lo < 8).all(axis=1))
+        crossings, widths = self.survey.crossings(problem, lo, hi), (hi - lo) / distances
+        # Of two endless sides the one that starts nearer goes first.
+        widths *= 1 + np.isinf(boxes.hi - boxes.lo) / np.log2(1 + distances / self.unit[problem])
+        scores = np.where(serves[:, None], self.patches.bends(boxes.patch), boxes.errors)
+        # Where there are constraints, a straight polynomial too is bounded better in a smaller box.
+        scores += 1e-3 * (self.risks[problem] - boxes.bound)[:, None] * widths / widths.max(axis=1, keepdims=True)
+        scores = np.where(np.isfinite(scores).all(axis=1, keepdims=True), scores, crossings.counts + widths)
+        axis = np.where(lo < hi, scores, -1.0).argmax(axis=1)
 
-    def _solved(self, boxes: _Boxes) -> _Boxes:
-        """The boxes with their own best actions and bounds on nodes, which need be no tighter than the error."""
-        count, space = len(boxes.owner), self.landscape.space
-        if not count:
-            return boxes
-        region = Region(space, boxes.lower.reshape((count, *space.shape)), boxes.upper.reshape((count, *space.shape)))
-        tol = np.clip((self.error / self.landscape.spread)[boxes.owner].min(), self.tol / 4, 1e-2)
-        try:
-            solution = solve(self.nodes.rows(boxes.owner), region, tol)
-        except DecisionError:
-            # A part of the region need have no best action, or no finite risk. It then keeps the bound of the whole.
-            if count == 1:
-                return boxes._replace(action=np.clip(boxes.action, boxes.lower, boxes.upper))
-            parts = [self._solved(boxes.take(half)) for half in np.array_split(np.arange(count), 2)]
-            return _Boxes(*(np.concatenate(field) for field in zip(*parts)))
-        return boxes._replace(
-            action=solution.action.reshape(count, -1), bound=np.maximum(solution.lower_bound, boxes.bound)
-        )
+        start, stop = boxes.lo[each, axis], boxes.hi[each, axis]
+        left = np.minimum(lo[each, axis] / 2 + hi[each, axis] / 2, np.nextafter(stop, -np.inf))
+        left = np.floor(left) if self.landscape.whole else left
+        right = np.where(self.landscape.whole | (left == start), np.nextafter(left, np.inf), left)
+        boxes.patch[~serves], parts = np.nan, []
+        square = crossings.square[each, axis]
+        if len(rows := np.flatnonzero(square.any(axis=1) & ~serves)):
+            left[rows], right[rows], own = self.survey.locate(
+                problem[rows], lo[rows], hi[rows], axis[rows], square[rows]
+            )
+            # What lies between the two sides of a switch matters only if it is the very action at which that is 0.
+            rows = rows[own | self.landscape.whole]
+            middle = roundest(left[rows], right[rows])
+            parts.append(self._parts(boxes.pick(rows), axis[rows], middle, middle))
+        return _joined([*parts, self._parts(boxes, axis, start, left), self._parts(boxes, axis, right, stop)])
+
+    def _parts(self, boxes: _Boxes, axis: Array, start: Array, stop: Array) -> _Boxes:
+        """The part of each box from `start` to `stop` along its `axis`, unless that is empty."""
+        along = np.arange(boxes.lo.shape[1]) == axis[:, None]
+        if self.landscape.whole:
+            start, stop = np.ceil(start), np.floor(stop)
+        lo, hi = np.where(along, start[:, None], boxes.lo), np.where(along, stop[:, None], boxes.hi)
+        patch, known = boxes.patch.copy(), ~np.isnan(boxes.least)
+        if known.any():
+            shares = (np.nan_to_num((end - boxes.lo) / (boxes.hi - boxes.lo))[known] for end in (lo, hi))
+            patch[known] = self.patches.within(patch[known], *shares)
+        errors = np.where(known[:, None], boxes.errors, np.nan)
+        return _Boxes(boxes.problem, lo, hi, boxes.bound, patch, errors).pick(np.flatnonzero(start <= stop))
+
+
+def _joined(parts: list[_Boxes]) -> _Boxes:
+    return _Boxes(*map(np.concatenate, zip(*parts)))

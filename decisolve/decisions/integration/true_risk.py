@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,13 +22,6 @@ from decisolve.spaces import Space
 # The solvers do not see a tail that holds less than this share of the mass, and of the loss.
 _TAIL_SHARE = 1e-14
 _PANELS_AT_ONCE = 2**12
-_DOUBLINGS = 2.0 ** np.arange(36)
-
-DIVERGES = (
-    "The expected loss is not finite: the loss has a pole where the posterior has mass, or far into a tail it grows "
-    "faster than the density falls (or past what float64 can hold). Use a loss that grows more slowly, or a posterior "
-    "with lighter or bounded tails."
-)
 
 
 @dataclass(frozen=True)
@@ -73,7 +66,7 @@ class TrueRisk:
             )
         return TrueRisk(loss, distribution, params, mesh, whole, examples)
 
-    def rows(self, rows: Array) -> TrueRisk:
+    def rows(self, rows: Array) -> Self:
         """Some of the problems, which may repeat."""
         return replace(
             self, distribution=self.distribution.rows(rows), params=self.params_of(rows), mesh=self.mesh.rows(rows)
@@ -91,23 +84,6 @@ class TrueRisk:
         """Its switches (m, r, n), in the same way."""
         return self.loss.switches(take_rows(actions, rows)[:, None], self.states(rows, points), self.params_of(rows))
 
-    def outgrows_tails(self, actions: Array) -> Array:
-        """Where the loss grows exponentially into a tail that falls more slowly, however far out the two cross."""
-        frame, found = self.mesh.frame, np.zeros(self.mesh.size, dtype=bool)
-        for sign, end in ((-1, frame.distribution.lower), (1, frame.distribution.upper)):
-            points = frame.center[:, None] + sign * frame.span[:, None] * _DOUBLINGS
-            (rows,) = np.nonzero(np.isinf(end))
-            if len(rows):
-                rows = rows[frame.distribution.rows(rows).log_density(points[rows, -1:])[:, 0] > -1e-4 * _DOUBLINGS[-1]]
-            if len(rows):
-                with np.errstate(all="ignore"):
-                    sizes = np.log(np.abs(self.losses(actions, rows, points[rows])))
-                    overflow = (~(sizes < np.inf)).argmax(axis=1)
-                    last = np.take_along_axis(sizes, np.maximum(overflow[:, None] + [-3, -2, -1], 0), axis=1)
-                    growth = np.diff(last, axis=1)
-                found[rows] |= (last[:, 2] > 200) & (growth[:, 0] > 10) & (growth[:, 1] > 1.9 * growth[:, 0])
-        return found
-
     def risks(self, rows: Array, actions: Array) -> Array:
         """The risks (r, k) of several actions (r, k, *shape) for each of `rows`; inf where there is none."""
         owner, flat = np.repeat(rows, actions.shape[1]), actions.reshape((-1, *actions.shape[2:]))
@@ -116,11 +92,13 @@ class TrueRisk:
         values = np.concatenate([self.rows(owner[chunk]).integral(flat[chunk]).value for chunk in chunks])
         return np.where(np.isfinite(values), values, np.inf).reshape(actions.shape[:2])
 
-    def on_nodes(self, mesh: Mesh, reach: Array) -> Objective:
-        """The problems as weighted draws: the nodes of the panels that overlap `reach` (problems, 2)."""
-        mesh = mesh.take((mesh.right > reach[mesh.owner, 0]) & (mesh.left < reach[mesh.owner, 1]))
-        weights = mesh.table(np.maximum(mesh.weights, 0.0), 0.0)
-        nodes = mesh.table(mesh.nodes, 0.0)
+    def on_nodes(self, mesh: Mesh, reach: Array, *, thin: bool = False) -> Objective:
+        """The problems as weighted draws: the nodes, or if `thin` two, of the panels that overlap `reach`."""
+        mesh = mesh.within(reach)
+        nodes, weights = mesh.nodes, np.maximum(mesh.weights, 0.0)
+        if thin:
+            nodes, weights = nodes[:, [ORDER // 3, -1 - ORDER // 3]], weights.reshape(-1, 2, ORDER // 2).sum(axis=2)
+        nodes, weights = mesh.table(nodes, 0.0), mesh.table(weights, 0.0)
         each = np.arange(mesh.size)
         nodes = np.where(weights > 0, nodes, nodes[each, weights.argmax(axis=1), None])
         return Objective(self.loss, self.states(each, nodes), weights / weights.sum(axis=1, keepdims=True), self.params)

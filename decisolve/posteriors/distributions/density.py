@@ -10,13 +10,10 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
-from decisolve.posteriors.distributions.panels import ranges
-from decisolve.posteriors.distributions.roots import find_peaks, find_roots
+from decisolve.posteriors.distributions.landmarks import find_landmarks
+from decisolve.posteriors.distributions.mentions import numbers_in
+from decisolve.posteriors.distributions.roots import find_roots
 from decisolve.posteriors.distributions.tabulated import LogDensity, Tabulated
-
-_MAX_PEAKS = 256
-# Distances from a peak, in its widths, at which to look for the extent of its mass.
-_LADDER = 4.0 ** np.arange(110)
 
 
 class Density:
@@ -29,8 +26,8 @@ class Density:
             `jax.numpy`. It returns -inf where the density is 0.
         lower: The least possible state; none by default.
         upper: The greatest possible state; none by default.
-        near: States where there may be mass. They are needed only for a spike that leaves no trace in the log
-            density around it.
+        near: More states at which to look for mass. The search covers a fine grid and every number that the function
+            mentions, so these are needed only for a narrow spike at a place that it works out as it runs.
 
     Example:
         `ds.Density(lambda p: 7 * np.log(p) + 3 * np.log1p(-p), lower=0, upper=1)` is Beta(8, 4).
@@ -61,27 +58,34 @@ def read_density(density: Density) -> Tabulated:
     """Find the mass of a `Density`. Nothing is kept between calls, as its function may read something that changes."""
     lower, upper = np.array([density.lower]), np.array([density.upper])
     function = _ArrayFunction(density)
-    near = density.near[np.isfinite(density.near)]
+    mentioned = np.unique(numbers_in(density.log_density))
+    mentioned = np.r_[mentioned, -mentioned, mentioned[1:] / 2 + mentioned[:-1] / 2]
+    mentioned = np.unique(mentioned[(mentioned > lower) & (mentioned < upper)])
+    at_mentioned = function(mentioned)
     # Where the density itself underflowed before its log was taken, only a fine search meets the mass.
     for per_decade in (128, 4096, 65536) if function.takes_arrays else (64, 4096):
-        grid = _within(
-            np.concatenate([near, _search_grid(density.lower, density.upper, per_decade)])[None], lower, upper
-        )
+        grid = np.r_[density.near[np.isfinite(density.near)], _search_grid(density.lower, density.upper, per_decade)]
+        grid = np.unique(_within(grid[None], lower, upper))
         values = function(grid)
-        if (values > -np.inf).any():
+        if (values > -np.inf).any() or (at_mentioned > -np.inf).any():
             break
-    _check_undefined(function, grid[0], values[0])
+    _check_undefined(function, grid, values)
 
     def log_density(rows: Array, x: Array) -> Array:
         return function(x)
 
-    landmarks = _landmarks(log_density, grid, values, lower, upper)
-    # A second look, evenly across the bulk, finds spikes that stand on a broader mode.
-    low, high = landmarks.min(), landmarks.max()
-    even = _within(np.r_[landmarks[0], np.linspace(low, high, 32 * min(per_decade, 128))][None], lower, upper)
-    grid, first = np.unique(np.hstack([grid, even]), return_index=True)
-    values = np.hstack([values, function(even)])[:, first]
-    return Tabulated(log_density, _landmarks(log_density, grid[None], values, lower, upper), lower, upper, ())
+    def landmarks(grid: Array, values: Array) -> Array:
+        # A mentioned number joins the grid only as a spike, so that the others leave no trace in the result.
+        beside = np.searchsorted(grid, mentioned) + np.array([[-1], [0]])
+        spikes = at_mentioned > np.fmax(values.take(beside, mode="clip"), -np.inf).max(axis=0) + 1e-4
+        grid, values = _merged((grid, values), (mentioned[spikes], at_mentioned[spikes]))
+        return find_landmarks(log_density, grid[None], values[None], lower, upper)
+
+    # A second look, at round numbers across the bulk, finds spikes that stand on a broader mode.
+    first = landmarks(grid, values)
+    even = _round_steps(first.min(), first.max(), 32 * min(per_decade, 128))
+    even = even[(even > lower) & (even < upper)]
+    return Tabulated(log_density, landmarks(*_merged((grid, values), (even, function(even)))), lower, upper, ())
 
 
 def read_densities(log_density: LogDensity, lower: Array, upper: Array, grid: Array) -> Tabulated:
@@ -96,7 +100,7 @@ def read_densities(log_density: LogDensity, lower: Array, upper: Array, grid: Ar
     grid = _within(grid, lower, upper)
     with np.errstate(all="ignore"):
         values = log_density(np.arange(len(lower)), grid)
-    return Tabulated(log_density, _landmarks(log_density, grid, values, lower, upper), lower, upper, (len(lower),))
+    return Tabulated(log_density, find_landmarks(log_density, grid, values, lower, upper), lower, upper, (len(lower),))
 
 
 class _ArrayFunction:
@@ -163,6 +167,22 @@ def _search_grid(lower: float, upper: float, per_decade: int) -> Array:
     return grid[(grid > lower) & (grid < upper)]
 
 
+def _round_steps(low: float, high: float, least: int) -> Array:
+    """At least that many even steps from `low` to `high`, each 1, 2 or 5 times a power of ten."""
+    longest = max((high - low) / least, np.spacing(max(-low, high)))
+    step = max(step for step in np.array([0.5, 1, 2, 5]) * 10 ** np.floor(np.log10(longest)) if step <= longest)
+    return step * (np.floor(low / step) + np.arange((high - low) / step + 2))
+
+
+def _merged(*parts: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Several sets of points with their values, as one in rising order."""
+    points, values = map(np.concatenate, zip(*parts))
+    order = np.argsort(points, kind="stable")
+    # Two points that differ by a rounding would have equal values, and look like a peak.
+    order = order[np.diff(points[order], prepend=-np.inf) > 4 * np.spacing(np.abs(points[order]))]
+    return points[order], values[order]
+
+
 def _within(grid: Array, lower: Array, upper: Array) -> Array:
     """Rising points strictly inside each support, where a density with a pole at an end is still finite."""
     first = np.maximum(np.nextafter(lower, np.inf), lower + 1e-290)
@@ -188,59 +208,3 @@ def _check_undefined(function: _ArrayFunction, grid: Array, values: Array) -> No
             f"log_density is NaN or +inf just beyond {last[alive[0]]:.6g}, where the density is not small. "
             "Give Density lower and upper, or return -inf where the density is 0."
         )
-
-
-def _landmarks(log_density: LogDensity, grid: Array, values: Array, lower: Array, upper: Array) -> Array:
-    """Each mode, and points at growing distances from it across the range that holds its mass."""
-
-    def finite(rows: Array, x: Array) -> Array:
-        heights = log_density(rows, x)
-        return np.where(heights < np.inf, heights, -np.inf)
-
-    with np.errstate(all="ignore"):
-        owner, left, right = _local_maxima(grid, np.where(values < np.inf, values, -np.inf))
-        peak, height, width = find_peaks(lambda rows, x: finite(owner[rows], x), left, right, drop=0.5)
-        width = np.maximum(width, 16 * np.spacing(np.abs(peak)))
-        distances = width[:, None] * np.r_[_LADDER, _LADDER]
-        points = peak[:, None] + distances * np.repeat([-1, 1], len(_LADDER))
-        inside = (points > lower[owner, None]) & (points < upper[owner, None]) & (np.abs(points) < 1e60)
-        points = np.where(inside, points, peak[:, None])
-        shares = np.where(inside, finite(owner, points) + np.log(distances), -np.inf)
-        mass = np.maximum(shares.max(axis=1), height + np.log(width))
-        best = np.full(len(grid), -np.inf)
-        np.maximum.at(best, owner, mass)
-        wanted = shares > mass[:, None] - 5
-    # The first step beyond the mass closes it off, and the nearest steps frame the peak itself.
-    wanted[:, 1:] |= wanted[:, :-1].copy()
-    wanted[:, [0, 1, len(_LADDER), len(_LADDER) + 1]] = True
-    wanted = np.c_[wanted & inside, np.ones(len(peak), dtype=bool)] & (mass >= best[owner] - 200)[:, None]
-    owner, points = owner[np.nonzero(wanted)[0]], np.c_[points, peak][wanted]
-    counts = np.bincount(owner, minlength=len(grid))
-    starts = np.cumsum(counts) - counts
-    return points[starts[:, None] + np.arange(counts.max()) * counts[:, None] // counts.max()]
-
-
-def _local_maxima(grid: Array, values: Array) -> tuple[Array, Array, Array]:
-    """The problem and the bracket of each local maximum that stands out from rounding error."""
-    if not (values > -np.inf).any(axis=1).all():
-        raise DecisionError(
-            "No state was found at which log_density is finite. Give Density lower and upper, or near, to say where "
-            "the mass is; and compute the logarithm directly (logpdf, logaddexp), as a density itself underflows."
-        )
-    padded = np.pad(values, ((0, 0), (1, 1)), constant_values=-np.inf)
-    before, after = padded[:, :-2], padded[:, 2:]
-    peaks = (values > before) & (values >= after) & (values - np.minimum(before, after) > 1e-11 * (1 + np.abs(values)))
-    peaks[np.arange(len(grid)), values.argmax(axis=1)] = True
-    owner, place = np.nonzero(peaks)
-    order = np.lexsort((-values[owner, place], owner))
-    counts = np.bincount(owner)
-    highest = order[ranges(np.cumsum(counts) - counts, np.minimum(counts, _MAX_PEAKS))]
-    owner, place = owner[highest], place[highest]
-    # Points of the grid may repeat, so the neighbours are the nearest that differ.
-    here = grid[owner, place]
-    below = np.where(np.diff(grid, axis=1, prepend=-np.inf) > 0, np.roll(grid, 1, axis=1), -np.inf)
-    above = np.where(np.diff(grid, axis=1, append=np.inf) > 0, np.roll(grid, -1, axis=1), np.inf)
-    below[:, 0], above[:, -1] = grid[:, 0], grid[:, -1]
-    left = np.maximum.accumulate(below, axis=1)[owner, place]
-    right = np.minimum.accumulate(above[:, ::-1], axis=1)[:, ::-1][owner, place]
-    return owner, np.minimum(left, here), np.maximum(right, here)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.posteriors.batch import Batch
+
+if TYPE_CHECKING:
+    from decisolve.posteriors.distributions.mesh import Mesh
 
 
 class Distribution(ABC):
@@ -68,6 +71,10 @@ class Distribution(ABC):
         # A generic discrete quantile sums every term before it, which is hopeless far into a heavy tail.
         levels = [0.25, 0.5, 0.75] if self.discrete else [0.02, 0.16, 0.5, 0.84, 0.98]
         return self.quantile(np.array([levels]))
+
+    def known_mesh(self) -> Mesh | None:
+        """Panels that resolve these densities, if some were laid already."""
+        return None
 
     def on_integers(self) -> Distribution:
         """The same masses, in the same order, on consecutive whole numbers. A continuous one stays as it is."""

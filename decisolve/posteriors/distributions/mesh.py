@@ -60,12 +60,13 @@ class Frame:
             anchor = np.where((near > 0) & (right - left > 2 * near), end, anchor)
         return anchor
 
-    def panels(self, owner: Array, left: Array, right: Array) -> Mesh:
-        """Lay nodes on the given panels, and weigh them by the density."""
+    def panels(self, owner: Array, left: Array, right: Array, *, even: bool = False) -> Mesh:
+        """Lay nodes on the given panels, and weigh them by the density. `even` ones are never spaced by a log."""
         if self.distribution.discrete:
             nodes, rules = discrete_rules(left, right)
         else:
-            nodes, rules = continuous_rules(left, right, self.anchors(owner, left, right))
+            anchors = np.full(len(owner), np.nan) if even else self.anchors(owner, left, right)
+            nodes, rules = continuous_rules(left, right, anchors)
         log_density = self.distribution.rows(owner).log_density(nodes)
         # A pole has no mass of its own, and NaN comes from overflow far into a tail.
         usable = (log_density > _LEAST_LOG_DENSITY) & (log_density < -_LEAST_LOG_DENSITY)
@@ -167,6 +168,10 @@ class Mesh:
     def take(self, panels: Array) -> Mesh:
         """Some of the panels."""
         return Mesh(self.frame, *(getattr(self, name)[panels] for name in _FIELDS))
+
+    def within(self, reach: Array) -> Mesh:
+        """The panels that overlap a stretch (problems, 2)."""
+        return self.take((self.right > reach[self.owner, 0]) & (self.left < reach[self.owner, 1]))
 
     def rows(self, rows: Array) -> Mesh:
         """The whole mesh of some of the problems, which may repeat."""
@@ -275,8 +280,9 @@ def _edges(distribution: Distribution, landmarks: Array) -> tuple[Frame, Array]:
         first = np.where(np.isfinite(lower), lower + _margin(lower, span), low - reach[:, -1:])
         last = np.where(np.isfinite(upper), upper - _margin(upper, span), high + reach[:, -1:])
         # An edge just inside the margin would leave a last panel too short to extrapolate from.
-        near = [np.where(span * _END > 4 * _margin(end, span), span * _END, 0.0) for end in (lower, upper)]
-        edges = np.hstack([lower + near[0], low - reach, landmarks, high + reach, upper - near[1], first, last])
+        edges = np.hstack([lower + span * _END, low - reach, landmarks, high + reach, upper - span * _END, first, last])
+        edges = np.where(edges < lower + 4 * _margin(lower, span), first, edges)
+        edges = np.where(edges > upper - 4 * _margin(upper, span), last, edges)
     edges = np.sort(np.clip(edges, first, last), axis=1)
     return Frame(distribution, center, span[:, 0], first[:, 0], last[:, 0]), edges
 

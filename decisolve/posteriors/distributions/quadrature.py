@@ -13,7 +13,7 @@ from decisolve.errors import DecisionError
 from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.distributions.mesh import Mesh
 from decisolve.posteriors.distributions.panels import ORDER, remainder
-from decisolve.posteriors.distributions.roots import find_roots
+from decisolve.posteriors.distributions.roots import find_roots, roundest
 
 # Called with a problem for each row (r,) and points (r, n). An integrand returns (r, n), and switches (m, r, n).
 Integrand = Callable[[Array, Array], Array]
@@ -21,9 +21,11 @@ Integrand = Callable[[Array, Array], Array]
 # The error allowed to one panel, relative to the size and to the spread of the integrand.
 _TOLERANCE = 2e-11
 # Less mass than this is far into a tail, where inf and NaN are put down to overflow in the integrand's formula.
-_NEGLIGIBLE_MASS = 1e-13
+NEGLIGIBLE_MASS = 1e-13
+# A density times the span of the bulk that is less than this is too faint for a pole there to count.
+_FAINT = 1e-11
 # No cost is this large: an integrand that grows past it is on its way to overflow.
-_HUGE = 1e100
+HUGE = 1e100
 # A density that stops after a node of less weight than this has underflowed, rather than ended.
 _UNDERFLOWING = 1e-150
 _EVEN = np.full(ORDER, 1 / ORDER)
@@ -41,6 +43,7 @@ class Integral:
         error: An estimate of its absolute error, which is usually far too cautious.
         spread: The mean absolute deviation of the integrand.
         diverges: Whether the tail's share does not die away, or overflows before it does.
+        pole: A state, within the support or at its end, towards which it seemed to diverge; else NaN.
         refined: Whether the mesh had to be cut.
     """
 
@@ -48,6 +51,7 @@ class Integral:
     error: Array
     spread: Array
     diverges: Array
+    pole: Array
     refined: Array
     _parts: list[tuple[Mesh, Array, Array]]
 
@@ -75,7 +79,7 @@ def resolve(distribution: Distribution, landmarks: Array) -> Mesh:
 def mesh_of(distribution: Distribution) -> Mesh:
     """A mesh that holds all the mass of a normalised distribution; of `on_integers()`, if it is discrete."""
     distribution = distribution.on_integers()
-    mesh = resolve(distribution, distribution.landmarks())
+    mesh = distribution.known_mesh() or resolve(distribution, distribution.landmarks())
     if (np.abs(mesh.total(mesh.masses) - 1) > 1e-6).any() and not distribution.discrete:
         tail = np.geomspace(1e-7, 2e-3, 20)
         mesh = resolve(distribution, distribution.quantile(np.r_[tail, np.linspace(0.005, 0.995, 199), 1 - tail][None]))
@@ -112,7 +116,7 @@ class _Integration:
         self.value, self.error, self.mass = np.zeros((3, mesh.size))
         # The sum of the values that are not finite, where they count.
         self.infinite = np.zeros(mesh.size)
-        self.diverges = np.zeros(mesh.size, dtype=bool)
+        self.diverges, self.pole = np.zeros(mesh.size, dtype=bool), np.full(mesh.size, np.nan)
         self.allowance = np.full(mesh.size, np.clip(_MAX_PANELS_IN_ALL // mesh.size, 2**9, _MAX_PANELS), dtype=float)
 
     def run(self) -> Integral:
@@ -124,7 +128,9 @@ class _Integration:
             values = self._finite_part(mesh, raw)
             sizes = np.einsum("pn,pn->p", mesh.weights, np.abs(values))
             if turn == 0:
-                self._follow_tails(raw, first_size := mesh.total(sizes))
+                first_size, outermost = mesh.total(sizes), sizes[mesh.starts[:-1]] + sizes[mesh.starts[1:] - 1]
+                if values is not raw or (outermost > 1e-30 * first_size).any():
+                    self._follow_tails(raw, first_size)
                 self._heed_barriers(raw)
                 first = mesh.total(np.einsum("pn,pn->p", mesh.weights, values))
                 allowed = _TOLERANCE * _scale(mesh, values, first)
@@ -143,8 +149,8 @@ class _Integration:
             improved = np.bincount(source, ~(roughness > inherited / 20) | (roughness > 1e-5))
             rough &= improved[source] > 0
             live = (self.infinite == 0) & ~self.diverges & (self.allowance > 0) & (turn < _MAX_ROUNDS)
-            panels, points = self._cuts(mesh, rough, live[mesh.owner] & mesh.divisible)
-            kept = np.ones(len(mesh.owner), dtype=bool)
+            kept = ~(_around_faint_pole(mesh, values, first_size) & self.centered)
+            panels, points = self._cuts(mesh, rough, live[mesh.owner] & mesh.divisible & kept)
             kept[panels] = False
             parts.append((mesh, values, kept))
             self.value += mesh.total(np.where(kept, sums[:, 0], 0.0))
@@ -156,23 +162,31 @@ class _Integration:
             mesh, source = mesh.pieces(panels, points)
             inherited = roughness[source]
             self.allowance -= np.bincount(mesh.owner, minlength=mesh.size)
-        # Cutting has closed in on a point, and a sliver there still holds a good share of the doubt: a pole.
-        sliver = mesh.right - mesh.left < 1e-9 * mesh.frame.span[mesh.owner]
-        pole = mesh.total(np.where(sliver, errors, 0.0)) > 0.05 * (np.abs(self.value) + first_size)
-        pole &= (self.infinite == 0) & (not mesh.frame.distribution.discrete)
-        self.diverges |= pole
-        self.infinite += np.where(pole, self.value * np.inf, 0.0)
+        self._note_poles(mesh, errors * kept, first_size)
         mean = origin + self.value / self.mass
         spread = sum(part.total(np.where(kept, _deviations(part, values, mean), 0.0)) for part, values, kept in parts)
         value = np.where(self.infinite == 0, mean, self.infinite)
-        return Integral(value, self.error / self.mass, spread / self.mass, self.diverges, refined, parts)
+        return Integral(value, self.error / self.mass, spread / self.mass, self.diverges, self.pole, refined, parts)
+
+    def _note_poles(self, mesh: Mesh, errors: Array, size: Array) -> None:
+        """Cutting has closed in on a point, and a sliver there still holds a good share of the doubt: a pole."""
+        errors = np.where(mesh.right - mesh.left < 1e-9 * mesh.frame.span[mesh.owner], errors, 0.0)
+        found = (mesh.total(errors) > 1e-4 * (np.abs(self.value) + size)) & (self.infinite == 0)
+        if not found.any() or mesh.frame.distribution.discrete:
+            return
+        order = np.lexsort((-errors, mesh.owner))
+        worst = order[np.searchsorted(mesh.owner[order], np.flatnonzero(found))]
+        margin = 16 * (mesh.right - mesh.left)[worst]
+        self.pole[found] = roundest(mesh.left[worst] - margin, mesh.right[worst] + margin)
+        self.diverges |= found
+        self.infinite += np.where(found, self.value * np.inf, 0.0)
 
     def _finite_part(self, mesh: Mesh, raw: Array) -> Array:
         finite = np.isfinite(raw)
         if finite.all():
             return raw
         exact = mesh.frame.distribution.discrete & np.isfinite(mesh.frame.distribution.upper[mesh.owner, None])
-        counts = ~finite & (mesh.weights > np.where(exact, 0.0, _NEGLIGIBLE_MASS))
+        counts = ~finite & (mesh.weights > np.where(exact, 0.0, NEGLIGIBLE_MASS))
         self.infinite += mesh.total(np.where(counts, raw, 0.0).sum(axis=1))
         return np.where(finite, raw, 0.0)
 
@@ -195,10 +209,12 @@ class _Integration:
             anchor = mesh.frame.tail_anchor(side)
             distances = np.abs(nodes[outer] - anchor), np.abs(nodes[inner] - anchor)
             beyond = remainder(raw[outer] * density[outer], raw[inner] * density[inner], *distances)
-            huge = (np.abs(raw[outer]) > _HUGE) & (np.abs(raw[outer]) > np.abs(raw[inner]))
+            huge = (np.abs(raw[outer]) > HUGE) & (np.abs(raw[outer]) > np.abs(raw[inner]))
             matters = np.abs(raw[outer]) * density[outer] * distances[0] > 1e-9 * size
             diverges = goes_on & ~np.isfinite(beyond) & (huge | (matters & (self.infinite == 0)))
             self.diverges |= diverges
+            end = mesh.frame.distribution.upper if side else mesh.frame.distribution.lower
+            self.pole = np.where(diverges & np.isfinite(end), end, self.pole)
             self.infinite += np.where(diverges, raw[outer] * np.inf, 0.0)
             # The outermost weight of a continuous mesh already holds the mass beyond it.
             held = remainder(density[outer], density[inner], *distances) * (not mesh.frame.distribution.discrete)
@@ -242,7 +258,7 @@ class _Integration:
         mean, square = levels @ _EVEN, levels**2 @ _EVEN
         open_ = open_ & (mesh.right - mesh.left > 1e-13 * np.minimum(mesh.frame.span[mesh.owner], np.abs(mesh.left)))
         which, panels = np.nonzero(open_ & (square > 0) & ~(0.94 * square < mean**2))
-        levels, weighty = levels[which, panels], mesh.masses[panels] > _NEGLIGIBLE_MASS
+        levels, weighty = levels[which, panels], mesh.masses[panels] > NEGLIGIBLE_MASS
         changes = np.abs(np.diff(np.sign(levels), axis=1)) > 0
         count = changes.sum(axis=1)
         (level_only,) = np.nonzero(weighty & (count == 0))
@@ -259,6 +275,16 @@ class _Integration:
 
         _, roots = find_roots(level, *mesh.nodes[panels, sides], *levels[pair, sides])
         return np.concatenate([panels, dips]), np.concatenate([roots, bottoms])
+
+
+def _around_faint_pole(mesh: Mesh, values: Array, size: Array) -> Array:
+    """The slivers around a pole that lies far into a tail, as 0 does for a narrow normal. They are left out."""
+    span = mesh.frame.span[mesh.owner]
+    faint = (mesh.right - mesh.left < 1e-5 * span) & (mesh.density[:, 0] * span < _FAINT)
+    if faint.any():
+        density, least = mesh.density[faint], np.abs(values[faint]).min(axis=1)
+        faint[faint] = (least > 1e3 * size[mesh.owner[faint]]) & (np.ptp(density, axis=1) < 0.01 * density[:, 0])
+    return faint
 
 
 def _dips(nodes: Array, sizes: Array) -> tuple[Array, Array]:

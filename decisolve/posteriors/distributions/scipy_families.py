@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -61,9 +62,24 @@ class Classic(Distribution):
         function = getattr(self._family, "logpmf" if self.discrete and method == "log_density" else _CLASSIC[method])
         if self._family.name == "beta" and method == "quantile":
             function = _beta_quantile
+        if self._family.name in ("invgauss", "wald") and method.endswith("quantile"):
+            # Further out their search gives up, with a warning.
+            points = np.where(points > 0, np.maximum(points, 1e-30), points)
         if self._vectors:
             return self._through_whole_batch(lambda x: function(x, **self._given), points, self._shape)
-        return function(points, **{name: self._column(value) for name, value in self._parameters.items()})
+        parameters = {name: self._column(value) for name, value in self._parameters.items()}
+        try:
+            return function(points, **parameters)
+        except OverflowError:
+            return np.vectorize(partial(_or_nan, function), otypes=[float])(points, **parameters)
+
+
+def _or_nan(function: Any, point: float, **parameters: Any) -> Any:
+    """Boost, behind some families, raises for the whole array if one value far into a tail defeats it."""
+    try:
+        return function(point, **parameters)
+    except OverflowError:
+        return np.nan
 
 
 def _beta_quantile(p: Array, a: Array, b: Array, loc: Any = 0.0, scale: Any = 1.0) -> Array:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.posteriors.distributions.distribution import Distribution
+from decisolve.posteriors.distributions.mesh import Mesh
 from decisolve.posteriors.distributions.quadrature import resolve
 from decisolve.posteriors.distributions.roots import find_roots
 
@@ -45,6 +47,11 @@ class Tabulated(Distribution):
 
     def landmarks(self) -> Array:
         return self._landmarks[self._origin]
+
+    def known_mesh(self) -> Mesh:
+        mesh = self._mesh.rows(self._origin)
+        total, frame = self._total[self._origin][mesh.owner, None], replace(mesh.frame, distribution=self)
+        return replace(mesh, frame=frame, density=mesh.density / total, rules=mesh.rules / total[..., None])
 
     def _evaluate(self, method: str, points: Array) -> Array:
         points = np.broadcast_to(points, (self.size, points.shape[1]))

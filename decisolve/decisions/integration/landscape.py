@@ -1,0 +1,71 @@
+"""The integrated risk over a region of actions: all that polishing and the search for rivals see."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.constraints.feasible import feasible_sets
+from decisolve.decisions.integration.true_risk import TrueRisk
+from decisolve.spaces import Integers, Intervals, Region
+
+# With more entries than this, a grid of integrals around an action costs too much.
+MAX_DIMENSIONS = 3
+
+
+class Landscape:
+    """The integrated risk of some problems, with actions as flat vectors.
+
+    Attributes:
+        spread: (problems,), the scale of differences in risk.
+        noise: (problems,), the size below which they mean nothing.
+        feasible: The feasible set of each problem if there are constraints, or many dimensions; else empty.
+    """
+
+    def __init__(self, true_risk: TrueRisk, region: Region, spread: Array, noise: Array) -> None:
+        self.true_risk, self.space, self.spread, self.noise = true_risk, region.space, spread, noise
+        self.lower, self.upper = (bound.reshape(len(spread), -1) for bound in (region.lower, region.upper))
+        self.whole, self.ordered = isinstance(region.space, Integers), isinstance(region.space, Intervals)
+        general = region.constrained or self.lower.shape[1] > MAX_DIMENSIONS
+        self.feasible = list(feasible_sets(region)) if general else []
+
+    def __call__(self, rows: Array, points: Array) -> Array:
+        """The risks (r, k) at points (r, k, d); inf for an interval whose ends are in the wrong order."""
+        risks = self.anywhere(rows, points)
+        return np.where(points[..., 0] > points[..., -1], np.inf, risks) if self.ordered else risks
+
+    def anywhere(self, rows: Array, points: Array) -> Array:
+        """The risks, whether or not the points are feasible."""
+        return self.true_risk.risks(rows, points.reshape(points.shape[:2] + self.space.shape))
+
+    def allowed(self, rows: Array, points: Array) -> Array:
+        """The nearest points (r, k, d) within the bounds."""
+        return np.clip(np.round(points) if self.whole else points, self.lower[rows, None], self.upper[rows, None])
+
+    def nearest(self, rows: Array, points: Array) -> Array:
+        """A feasible action near each point (r, d)."""
+        if self.feasible:
+            return np.array([self.feasible[row].project(point).ravel() for row, point in zip(rows, points)])
+        points = np.c_[points.min(axis=1), points[:, 1]] if self.ordered else points
+        return self.allowed(rows, points[:, None])[:, 0]
+
+    def box(self) -> tuple[Array, Array]:
+        """The tightest known bounds (problems, d) on a feasible action."""
+        if not self.feasible:
+            return self.lower, self.upper
+        lower, upper = (np.reshape(ends, self.lower.shape) for ends in zip(*(each.box() for each in self.feasible)))
+        return lower, upper
+
+    def may_meet(self, rows: Array, lo: Array, hi: Array) -> Array:
+        """Which boxes (r, d) may hold a feasible action."""
+        meets = lo[:, 0] <= hi[:, 1] if self.ordered else np.ones(len(rows), dtype=bool)
+        for row in np.unique(rows) if self.feasible else ():
+            meets[rows == row] = self.feasible[row].may_meet(lo[rows == row], hi[rows == row])
+        return meets
+
+    @property
+    def linear(self) -> tuple[Array, Array]:
+        """(A, b) such that every feasible action of every problem has `A @ a <= b`."""
+        if self.feasible:
+            return self.feasible[0].linear
+        return (np.array([[1.0, -1.0]]), np.zeros(1)) if self.ordered else (self.lower[:0], np.zeros(0))

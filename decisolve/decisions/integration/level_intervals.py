@@ -1,0 +1,34 @@
+"""Intervals that pay for a miss and for their width, under a continuous distribution.
+
+The risk is a term in the left end plus a term in the right. Each is stationary only where the density is the charge
+for width over that for a miss, so the ends are among the edges of that level set and the bounds.
+"""
+
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.decisions.sets.density_profile import Profile
+from decisolve.posteriors.distributions.distribution import Distribution
+from decisolve.spaces import Region
+
+
+def best_intervals(distribution: Distribution, levels: Array, region: Region) -> Array:
+    """(problems, 2): the intervals with the most mass less `levels` times their width. An empty one is at the mode."""
+    profile, each = Profile(distribution), np.arange(distribution.size)
+    levels = np.broadcast_to(levels, len(each))
+    pieces, which = profile.pieces(each, np.log(levels))
+    mode = profile.points[each, profile.heights.argmax(axis=1), None]
+    ends = np.tile(mode, (1, 2 * np.bincount(which, minlength=1).max()))
+    places = np.arange(len(which)) - np.searchsorted(which, which)
+    ends[which[:, None], 2 * places[:, None] + [0, 1]] = pieces
+    bounds = np.hstack([region.lower, region.upper])
+    ends = np.sort(np.hstack([ends, mode, np.where(np.isfinite(bounds), bounds, mode)]), axis=1)
+    costs = levels[:, None] * (ends - mode) - distribution.cdf(ends)
+    left, right = (
+        np.where((ends >= region.lower[:, [end]]) & (ends <= region.upper[:, [end]]), sign * costs, np.inf)
+        for end, sign in enumerate((-1, 1))
+    )
+    totals = np.minimum.accumulate(left, axis=1) + right
+    last = np.where(totals == totals.min(axis=1, keepdims=True), np.abs(ends - mode), np.inf).argmin(axis=1)
+    first = np.where(np.arange(ends.shape[1]) <= last[:, None], left, np.inf).argmin(axis=1)
+    return np.c_[ends[each, first], ends[each, last]]

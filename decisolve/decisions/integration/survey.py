@@ -1,0 +1,215 @@
+"""What the ranges of a traced loss show of its integrated risk over boxes of actions, with no integral taken."""
+
+from __future__ import annotations
+
+import itertools
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from decisolve.arrays import Array
+from decisolve.decisions.integration.true_risk import TrueRisk
+from decisolve.losses.analysis.ranges import Range, step_ranges
+from decisolve.losses.analysis.switches import switches
+from decisolve.losses.graph import ACTION, CACHE_SIZE, STATE, Graph, subgraph
+from decisolve.losses.loss import TracedLoss
+from decisolve.losses.slopes import with_slopes
+from decisolve.posteriors.distributions.mesh import Mesh
+from decisolve.posteriors.distributions.quadrature import NEGLIGIBLE_MASS, integrate
+from decisolve.posteriors.distributions.roots import find_roots
+
+# For ranges the states are cut into cells of about this mass at most.
+_CELL_MASS = 1 / 64
+_MERGES = 10
+
+
+class Crossings(NamedTuple):
+    """The switches that change sign between the corners of each box.
+
+    Attributes:
+        counts: (boxes, axes), how many do so along each axis.
+        square: (boxes, axes, switches), those that depend on no other axis, so that a cut can follow them.
+    """
+
+    counts: Array
+    square: Array
+
+
+class Survey:
+    """Ranges for a block of problems. Boxes are given by their `problem`, and flat actions `lo` and `hi`.
+
+    The risk is as smooth as the density and the loss are, except where a switch in the action alone changes sign or
+    one in the state passes the edge of a panel. So those, one for each edge, are the switches of the risk.
+    """
+
+    def __init__(self, true_risk: TrueRisk, loss: TracedLoss, reach: Array) -> None:
+        self.true_risk, self.loss = true_risk, loss
+        self._own, self._moving, fixed = _kinds_of_switches(loss.graph)
+        mesh = true_risk.mesh.within(reach)
+        cells, mesh = mesh.cut(*mesh.even_cuts(_cells_in(mesh))), _merged(mesh) if loss.shape else mesh
+        if fixed.outputs:
+            anywhere = np.zeros((1, 1, *loss.shape))
+            levels = lambda rows, x: _stacked(loss.run(fixed, anywhere, x, true_risk.params_of(rows)))
+            mesh = integrate(mesh, lambda _, x: np.zeros(x.shape), levels).panels[0]
+        ends = mesh.right[mesh.starts[1:] - 1]
+        self._edges = np.c_[mesh.table(mesh.left[:, None], ends), ends]
+        self._weighty = mesh.table(mesh.masses[:, None], 0.0) > NEGLIGIBLE_MASS
+        self._cells = [cells.table(end[:, None], mesh.frame.center) for end in (cells.left, cells.right)]
+        self._masses = cells.table(cells.masses[:, None], 0.0)
+
+    @property
+    def cost(self) -> int:
+        """About the numbers held for one box."""
+        return (self._masses.shape[1] + 2**self.loss.graph.width * self._edges.shape[1]) * len(self.loss.graph.steps)
+
+    def least(self, problem: Array, lo: Array, hi: Array) -> Array:
+        """A bound on the risk in each box: the mean, over the cells, of the least that the loss can be."""
+        (loss,) = self._ranges(self.loss.graph, problem, lo, hi, self._cells_of(problem))
+        return np.fmax(self._mean(problem, np.where(loss.void, np.inf, loss.lo)), -np.inf)
+
+    def without_rising_tails(self, problem: Array, lo: Array, hi: Array) -> tuple[Array, Array]:
+        """The boxes, less each endless side along which the risk can only rise."""
+        cells, shape, size = self._cells_of(problem), self.loss.shape, lo.shape[1]
+        loss, *slopes = self._ranges(with_slopes(self.loss.graph, shape), problem, lo, hi, cells)
+        levels = self._ranges(with_slopes(switches(self.loss.graph), shape), problem, lo, hi, cells)
+        count, lo, hi = len(levels) // (size + 1), lo.copy(), hi.copy()
+        for axis, slope in enumerate(slopes):
+            broken = np.zeros(cells.lo.shape, dtype=bool) | loss.holes | slope.holes
+            for level, rate in zip(levels[:count], levels[count * (axis + 1) :]):
+                crossed = (level.lo <= 0) & (level.hi >= 0) & ((rate.lo != 0) | (rate.hi != 0))
+                broken |= _stacked([crossed], broken.shape).any(axis=0)
+            known = (self._mean(problem, broken) <= NEGLIGIBLE_MASS) & (np.isinf(lo[:, axis]) ^ np.isinf(hi[:, axis]))
+            rises = known & np.isinf(hi[:, axis]) & (self._mean(problem, slope.lo) >= 0)
+            falls = known & np.isinf(lo[:, axis]) & (self._mean(problem, slope.hi) <= 0)
+            hi[rises, axis], lo[falls, axis] = lo[rises, axis], hi[falls, axis]
+        return lo, hi
+
+    def is_plain(self, problem: Array, lo: Array, hi: Array) -> Array:
+        """Whether the risk has no feature in each finite box that is too narrow to show at a grid of points."""
+        edges = self._edges[problem]
+        # A switch passes over a whole panel only if it may change sign at both edges and in the middle.
+        states = np.hstack([edges, edges[:, 1:] / 2 + edges[:, :-1] / 2])
+        at_edges, at_middles = np.split(self._changes(self._moving, problem, lo, hi, states), [edges.shape[1]], axis=2)
+        plain = ~(at_edges[..., 1:] & at_edges[..., :-1] & at_middles & self._weighty[problem]).any(axis=(0, 2))
+        if not self._own.outputs:
+            return plain
+        # One switch in the action alone shows at the corners. Two may have a sliver between them.
+        own = self._changes(self._own, problem, lo, hi, edges[:, :1])[..., 0].sum(axis=0)
+        shown = np.ptp(np.sign(self._levels(problem, _corners(lo, hi))[..., : self._own_count]), axis=1) > 0
+        return plain & ((own == 0) | ((own == 1) & shown.any(axis=1)))
+
+    def crossings(self, problem: Array, lo: Array, hi: Array) -> Crossings:
+        """The switches of the risk in finite boxes."""
+        size = lo.shape[1]
+        levels = self._levels(problem, _corners(lo, hi))
+        levels = levels.reshape(len(lo), *(2,) * size, levels.shape[-1])
+        counts, square = [], []
+        for axis in range(size):
+            ends = np.moveaxis(levels, axis + 1, 1).reshape(len(lo), 2, 2 ** (size - 1), levels.shape[-1])
+            changes = np.abs(np.diff(np.sign(ends), axis=1))[:, 0] > 0
+            counts.append(changes.mean(axis=1).sum(axis=1))
+            square.append(changes[:, 0] & (ends == ends[:, :, :1]).all(axis=(1, 2)))
+        return Crossings(np.stack(counts, axis=1), np.stack(square, axis=1))
+
+    def locate(self, problem: Array, lo: Array, hi: Array, axis: Array, square: Array) -> tuple[Array, Array, Array]:
+        """Bracket the middle one of each box's `square` switches along its `axis`; and is it the action's own?"""
+        square = square.copy()
+        square[square[:, : self._own_count].any(axis=1), self._own_count :] = False
+        passed, each = np.cumsum(square, axis=1), np.arange(len(lo))
+        chosen = (2 * passed >= passed[:, -1:]).argmax(axis=1)
+
+        def level(boxes: Array, places: Array) -> Array:
+            along = np.arange(lo.shape[1]) == axis[boxes, None, None]
+            levels = self._levels(problem[boxes], np.where(along, places[..., None], lo[boxes, None]))
+            return levels[np.arange(len(boxes)), :, chosen[boxes]]
+
+        ends = np.c_[lo[each, axis], hi[each, axis]]
+        return *find_roots(level, *ends.T, *level(each, ends).T), chosen < self._own_count
+
+    @property
+    def _own_count(self) -> int:
+        return sum(int(np.prod(self._own.steps[i].shape)) for i in self._own.outputs)
+
+    def _levels(self, problem: Array, points: Array) -> Array:
+        """The switches (boxes, k, switches) of the risk at points (boxes, k, axes), the action's own first."""
+        each, actions = np.repeat(problem, points.shape[1]), points.reshape(-1, 1, *self.loss.shape)
+        edges, params = self._edges[each], self.true_risk.params_of(each)
+        parts = [np.empty((len(each), 0))]
+        if self._own.outputs:
+            parts.append(_stacked(self.loss.run(self._own, actions, edges[:, :1], params))[..., 0].T)
+        if self._moving.outputs:
+            levels = _stacked(self.loss.run(self._moving, actions, edges, params))
+            weighty = np.pad(self._weighty[each], ((0, 0), (1, 1)))
+            # A single state has no mass, so a level of exactly 0 needs no box of its own.
+            parts.extend(np.where(weighty[:, 1:] | weighty[:, :-1], np.where(levels == 0, -1e-300, levels), 1.0))
+        levels = np.hstack(parts)
+        return levels.reshape(*points.shape[:2], levels.shape[1])
+
+    def _changes(self, graph: Graph, problem: Array, lo: Array, hi: Array, states: Array) -> Array:
+        """(switches, boxes, states): whether the sign of each may change within the box."""
+        levels = self._ranges(graph, problem, lo, hi, states) if graph.outputs else []
+        return _stacked([np.sign(level.lo) < np.sign(level.hi) for level in levels], states.shape)
+
+    def _ranges(self, graph: Graph, problem: Array, lo: Array, hi: Array, states: Range | Array) -> list[Range]:
+        box = Range(*(end.T.reshape(*self.loss.shape, -1, 1) for end in (lo, hi)))
+        inputs = self.loss.inputs({}, self.true_risk.params_of(problem)) | {ACTION: box, STATE: states}
+        found = step_ranges(graph, inputs, 2)
+        return [found[i] for i in graph.outputs]
+
+    def _cells_of(self, problem: Array) -> Range:
+        return Range(*(end[problem] for end in self._cells))
+
+    def _mean(self, problem: Array, values: Array) -> Array:
+        masses = self._masses[problem]
+        return np.where(masses > 0, masses * values, 0.0).sum(axis=1)
+
+
+@lru_cache(CACHE_SIZE)
+def _kinds_of_switches(graph: Graph) -> tuple[Graph, Graph, Graph]:
+    """The switches in the action alone, in both the action and the state, and in the state alone."""
+
+    def renamed(graph: Graph, old: str, new: str) -> Graph:
+        steps = (step._replace(param=new) if step.op == "input" and step.param == old else step for step in graph.steps)
+        return Graph(tuple(steps), graph.outputs)
+
+    # Narrow smooth bumps and steps are marked only in a state, so the action poses as one.
+    posing = f"{STATE} {ACTION}"
+    found = renamed(switches(renamed(graph, ACTION, posing), in_state=True), posing, ACTION)
+    own, moving, fixed = (
+        subgraph(found, tuple(i for i in found.outputs if (found.on_action[i], found.on_state[i]) == kind))
+        for kind in ((True, False), (True, True), (False, True))
+    )
+    return own, moving, fixed
+
+
+def _cells_in(mesh: Mesh) -> Array:
+    """Into how many cells to cut each panel: of little mass, and not much wider than their distance from the bulk."""
+    center, span = mesh.frame.center[mesh.owner], mesh.frame.span[mesh.owner]
+    doublings = np.abs(np.log2((np.abs(mesh.right - center) + span) / (np.abs(mesh.left - center) + span)))
+    pieces = np.ceil(np.maximum(mesh.masses / _CELL_MASS, doublings / 2))
+    return np.where(mesh.divisible, pieces, 1).clip(min=1).astype(np.intp)
+
+
+def _merged(mesh: Mesh) -> Mesh:
+    """Join neighbouring panels while one still resolves the density, so that the edges left mark its features."""
+    for turn in range(_MERGES):
+        (first,) = np.nonzero((np.diff(mesh.owner) == 0) & (np.arange(len(mesh.owner) - 1) % 2 == turn % 2))
+        both = mesh.frame.panels(mesh.owner[first], mesh.left[first], mesh.right[first + 1], even=True)
+        masses, errors = mesh.masses[first] + mesh.masses[first + 1], np.abs(both.rules[:, 1:].sum(axis=2)).sum(axis=1)
+        good = np.maximum(np.abs(both.masses - masses), 1e-5 * errors) < 1e-10 * masses + NEGLIGIBLE_MASS
+        kept = np.ones(len(mesh.owner), dtype=bool)
+        kept[first[good]] = kept[first[good] + 1] = False
+        mesh = Mesh.join([mesh.take(kept), both.take(good)])[0]
+    return mesh
+
+
+def _corners(lo: Array, hi: Array) -> Array:
+    return np.where(list(itertools.product([False, True], repeat=lo.shape[1])), hi[:, None], lo[:, None])
+
+
+def _stacked(outputs: list[Array], table: tuple[int, ...] = ()) -> Array:
+    """Outputs of any shape, each ending in (boxes, states), as (outputs, boxes, states)."""
+    table = table or outputs[0].shape[-2:]
+    parts = [np.broadcast_to(part, (*np.shape(part)[:-2], *table)).reshape(-1, *table) for part in outputs]
+    return np.concatenate(parts) if parts else np.zeros((0, *table), dtype=bool)
