@@ -1,5 +1,6 @@
 """Every container of draws reaches the same canonical layout, or a clear error."""
 
+import math
 import pickle
 import tracemalloc
 
@@ -12,6 +13,7 @@ import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import decisolve as ds
 from decisolve import DecisionError, Draws
 from decisolve.posteriors.batch import Batch, align
 from decisolve.posteriors.draws import read_draws
@@ -243,3 +245,17 @@ def test_plain_params_broadcast_as_in_numpy():
 def test_params_that_do_not_fit_are_refused(cost, message):
     with pytest.raises(DecisionError, match=message):
         align(SHOP_BATCH, {"cost": cost})
+
+
+def test_columns_that_are_not_numbers_matter_only_once_they_are_read():
+    frame = pd.DataFrame({"when": pd.date_range("2020", periods=4), "note": ["a", None] * 2, "x": [1.0, 2, 3, 6]})
+    assert ds.bayes_action(lambda a, x: (a - x["x"]) ** 2, frame).action == pytest.approx(3)
+    assert ds.bayes_action(lambda a, x: math.pow(a - x["x"], 2), frame).action == pytest.approx(3)
+    with pytest.raises(ds.DecisionError, match="missing values"):
+        ds.bayes_action(lambda a, x: (a - (x["note"] == "a")) ** 2, frame)
+
+
+@pytest.mark.parametrize("loss", [lambda a, x: a != x, lambda a, x: x != a, ds.losses.squared])
+def test_labels_are_not_compared_with_numbers(loss):
+    with pytest.raises(ds.DecisionError, match="list them as the actions"):
+        ds.bayes_action(loss, ["wet", "dry", "wet"])

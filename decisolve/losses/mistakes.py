@@ -71,7 +71,9 @@ def surface_errors(box: BlackBox, actions: Array, states: States, params: Params
     try:
         if not np.isnan(box.values(actions, states, params)).all():
             return
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, KeyError, AttributeError) as error:
+        if isinstance(states, dict) and (isinstance(error, KeyError) or "'dict'" in str(error)):
+            error.add_note(f"Each state is a dict. Its variables are {list(states)[:20]}, read as in x[name].")
         entries = map_states(lambda leaf: leaf.reshape(*leaf.shape[:2], -1)[..., 0], states)
         has_vectors = any(leaf.ndim > 2 for leaf in leaves(states)) and actions.ndim == 2
         works = False

@@ -15,10 +15,14 @@ from decisolve.losses.graph import ACTION, STATE, Untraceable
 from decisolve.losses.loss import Loss, NumberOptionLoss, OptionLoss, TracedLoss, named_states, param_key, state_key
 from decisolve.losses.mistakes import check_signature, names_randomness, refuse_randomness, surface_errors
 from decisolve.losses.tracer.copies import with_own_arrays
+from decisolve.losses.tracer.symbols import Text
 from decisolve.losses.tracer.tracing import Slot, trace
 from decisolve.spaces import Finite, Integers, Intervals, Space
 
 PROBES = 6
+
+# How Python's own numbers refuse an array's methods, and its `~`.
+_NEEDS_ARRAYS = (AttributeError, DeprecationWarning)
 
 
 def read_loss(
@@ -111,9 +115,9 @@ def _trace(function: Function, action: Slot, states: States, params: Params) -> 
 
     def call(function: Function, inputs: dict[str, Any]) -> Any:
         if isinstance(states, dict):
-            state = {name: inputs.get(state_key(name), _Text()) for name in states}
+            state = {name: inputs.get(state_key(name), Text()) for name in states}
         else:
-            state = inputs[STATE]
+            state = inputs.get(STATE, Text())
         result = function(inputs[ACTION], state, **{name: inputs[param_key(name)] for name in params})
         if (found := getattr(result, "shape", ())) and result.size != 1:
             raise not_a_number(tuple(found), action.shape, map_states(lambda leaf: leaf.shape[2:], states))
@@ -123,15 +127,6 @@ def _trace(function: Function, action: Slot, states: States, params: Params) -> 
     if graph.steps[graph.outputs[0]].shape:
         raise Untraceable("it returns a list")
     return TracedLoss(graph, constants, action.shape)
-
-
-class _Text:
-    """Stands for a state that is not a number, and ends the trace if it is used."""
-
-    def _refuse(self, *_: Any) -> Any:
-        raise Untraceable("it reads a state that is not a number")
-
-    __eq__ = __ne__ = __bool__ = __hash__ = __str__ = _refuse
 
 
 def _at_option(function: Function, option: Any, _: Any, state: Any, /, **params: Any) -> Any:
@@ -163,7 +158,7 @@ def _reproduces(box: BlackBox, found: Array, actions: Array, states: States, par
     try:
         if close(found, box.values(actions, states, params)):
             return True
-    except AttributeError:
+    except _NEEDS_ARRAYS:
         return close(found, _as_it_runs(box, actions, states, params).values(actions, states, params))
     # `~(a < x)` is logic on NumPy's numbers, as its author meant, but not on Python's.
     try:
@@ -177,7 +172,7 @@ def _as_it_runs(box: BlackBox, actions: Array, states: States, params: Params) -
     for form in (box, _converting(box, _as_numpy), _converting(box, _as_jax)):
         try:
             form.values(actions, states, params)
-        except AttributeError:
+        except _NEEDS_ARRAYS:
             continue
         except Exception:
             break

@@ -70,6 +70,16 @@ def describe(name: Any) -> str:
     return "the draws" if name is None else f"the draws of {name!r}"
 
 
+def _variable(value: Any, name: Any, *, alone: bool) -> Any:
+    """The array of one variable. Among several, a column of dates or mixed objects is refused only once it is read."""
+    try:
+        return as_array(value, describe(name))
+    except DecisionError:
+        if alone or getattr(getattr(value, "dtype", None), "kind", "f") not in "OMmcb" or np.ma.isMA(value):
+            raise
+        return np.asarray(value)
+
+
 def _is_inference_data(values: Any) -> bool:
     # By name, since ArviZ 1 warns when its InferenceData attribute is touched.
     return isinstance(values, Mapping) and any(kind.__name__ == "InferenceData" for kind in type(values).__mro__)
@@ -91,7 +101,7 @@ def _from_arrays(values: dict[Any, Any], axis: Any, batch: Any) -> Table:
     draw_dims: list[Hashable] = [("draw", k) for k in range(len(_as_list(axis)) or 1)]
     table = Table({}, batch_dims, draw_dims)
     for name, value in values.items():
-        array = as_array(value, describe(name))
+        array = _variable(value, name, alone=len(values) == 1)
         if array.ndim == 0:
             raise DecisionError(
                 f"Expected an array for {describe(name)}, but got the single value {value!r}. "
@@ -126,7 +136,7 @@ def _from_xarray(values: dict[Any, Any], axis: Any, batch: Any) -> Table:
     if not _as_list(axis) and any(value.ndim and draw_dims[0] not in value.dims for value in widest_first):
         raise DecisionError(f"It is unclear which of the dims {all_dims} holds the draws. Name it: Draws(..., axis=).")
     for name, value in values.items():
-        array = as_array(value, describe(name))
+        array = _variable(value, name, alone=len(values) == 1)
         for k, (dim, index) in enumerate(axes_of(value) or []):
             if index is not None:
                 array = reorder(array, k, index, table.indexes.setdefault(dim, index), describe(name))

@@ -13,7 +13,8 @@ from decisolve.arrays import Array, States
 from decisolve.errors import DecisionError
 from decisolve.limits import check_size
 from decisolve.posteriors.batch import Batch
-from decisolve.posteriors.values import is_chunked, is_on_device, widened
+from decisolve.posteriors.containers import describe
+from decisolve.posteriors.values import as_array, is_chunked, is_on_device, widened
 
 EXAMPLE_DRAWS = 32
 
@@ -112,14 +113,20 @@ class Sample:
         array = self.arrays[name]
         states = self._select(array, rows)
         if isinstance(states, np.ndarray):
-            if states.dtype.kind == "f" and name not in self.unchecked and not np.isfinite(states).all():
-                raise self._not_finite(name, states, rows)
-            if states.dtype.kind == "i" and name not in self.unchecked:
-                _check_exact(states)
+            if name not in self.unchecked:
+                self._check(name, states, rows)
             states.flags.writeable = False
         if self._is_shared(array):
             self._shared[name] = states
         return states
+
+    def _check(self, name: Any, states: Array, rows: slice | Array) -> None:
+        if states.dtype.kind == "f" and not np.isfinite(states).all():
+            raise self._not_finite(name, states, rows)
+        if states.dtype.kind == "i":
+            _check_exact(states)
+        elif states.dtype.kind not in "fbUS":
+            as_array(np.asarray(self.arrays[name]), describe(name))
 
     def _is_shared(self, array: Any) -> bool:
         return math.prod(array.shape[: len(self.batch.shape)]) == 1
@@ -152,8 +159,7 @@ class Sample:
 
     def _not_finite(self, name: Any, states: Array, rows: slice | Array) -> DecisionError:
         first = tuple(np.argwhere(~np.isfinite(states))[0])
-        what = "The draws" if name is None else f"The draws of {name!r}"
-        place = f"draw {first[1]}"
+        what, place = describe(name).replace("the", "The", 1), f"draw {first[1]}"
         if not self._is_shared(self.arrays[name]):
             place += f" of {self.batch.describe(np.arange(self.batch.size)[rows][first[0]])}"
         return DecisionError(

@@ -49,7 +49,6 @@ def map_draws(work: Work[T], sample: Sample, rows: Array, inputs: Any = None, *,
     return _join(map_blocks(one_block, len(rows), _cost(sample, len(rows)), parallel=parallel))
 
 
-@progress("Solving")
 def _cost(sample: Sample, size: int) -> int:
     """What a problem counts for when blocks are sized. An accelerator wants few and large ones."""
     if size * sample.numbers <= BLOCK_NUMBERS or jax.default_backend() == "cpu":
@@ -57,6 +56,7 @@ def _cost(sample: Sample, size: int) -> int:
     return sample.numbers // (1024 if any(isinstance(array, jax.Array) for array in sample.arrays.values()) else 32)
 
 
+@progress("Solving")
 def _map_chunks(work: Work[T], sample: Sample, rows: Array, inputs: Any, parallel: bool) -> T:
     import dask
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from decisolve.errors import DecisionError
 from decisolve.losses.graph import Builder, Untraceable
 
 # Each NumPy function or ufunc, written in terms of symbols. The rule under None is handed any other.
@@ -244,6 +245,18 @@ class Selection(Symbol):
         return other.mask.index == self.mask.index if isinstance(other, Selection) else not other.shape
 
 
+class Text:
+    """Stands for a state that is not a number, and ends the trace if it is used."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise Untraceable("it reads a state that is not a number")
+
+    def __eq__(self, other: Any) -> Any:
+        return NotImplemented if isinstance(other, Symbol) else self._refuse()
+
+    __bool__ = __hash__ = __str__ = __format__ = _refuse
+
+
 def _follow(function: Any, args: Any, kwargs: Any) -> Any:
     if function in RULES:
         # A rule need only cover the usual arguments.
@@ -273,6 +286,11 @@ def as_symbol(recorder: Recorder, value: Any) -> Symbol:
         return value
     if type(value) in (int, float):
         return Symbol(recorder, recorder.literal(value))
+    if isinstance(value, Text):
+        raise DecisionError(
+            "These draws are labels, which no number equals or adds to. To choose among the labels, list them as the "
+            "actions. If they are numbers stored as text, convert them."
+        )
     if find_recorder(value) is None:
         return Symbol(recorder, recorder.literal(value), np.asarray(value).dtype == bool)
     if isinstance(value, np.ndarray) and not value.ndim:

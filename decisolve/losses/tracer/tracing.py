@@ -1,6 +1,7 @@
 """Turn a user's function into a graph: through symbols if it is written with NumPy and Python, else through jax."""
 
 import operator
+import traceback
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -41,7 +42,15 @@ def trace(function: Any, call: Callable[[Any, dict[str, Any]], Any], slots: list
             raise
         except Exception as error:
             reason = error if isinstance(error, Untraceable) else reason
+            if _needs_numbers(error):
+                break
     raise reason
+
+
+def _needs_numbers(error: Exception) -> bool:
+    """Whether `math` or `scipy.stats` stopped the trace, as they would stop any other."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return str(error).startswith("must be real number") or any(name.startswith("scipy.stats") for name in modules)
 
 
 def _inputs(recorder: Recorder, slots: list[Slot]) -> dict[str, Symbol]:

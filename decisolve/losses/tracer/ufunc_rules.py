@@ -98,6 +98,7 @@ _COMPOSED: dict[Any, Any] = {
     np.fabs: partial(apply, "abs"),
     np.remainder: partial(apply, "mod"),
     np.logaddexp: partial(apply, "logaddexp"),
+    np.logaddexp2: lambda p, q: np.logaddexp(p * math.log(2), q * math.log(2)) / math.log(2),
     np.sin: partial(apply, "sin"),
     np.cos: partial(apply, "cos"),
     np.less: partial(apply, "lt", boolean=True),
