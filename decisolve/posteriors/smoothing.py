@@ -7,10 +7,12 @@ close to one for most other shapes, so the smoothing can be strong and still lea
 """
 
 import itertools
+from functools import lru_cache
 
 import numpy as np
 
 from decisolve.arrays import Array
+from decisolve.threads import one_blas_thread
 
 # A hill of fewer distinct values than this is too small for a regression.
 SMALL_HILL = 24
@@ -19,6 +21,8 @@ VALLEY_CELLS = 512
 # Standard deviations by which a valley must clear the noise; fewer in a tiny sample, where none could.
 VALLEY_MARGIN = 1.75
 SCORE_STEP = 0.125
+# The variances of the true curve's third differences, among which the marginal likelihood chooses.
+ROUGHNESS = np.geomspace(1e-4, 1e8, 49)
 
 
 def log_density(values: Array, probabilities: Array, squares: Array) -> tuple[Array, Array]:
@@ -51,15 +55,11 @@ def _cuts(values: Array, probabilities: Array, squares: Array) -> list[int]:
     knots = np.linspace(0, len(values) - 1, min(len(values), VALLEY_CELLS + 1)).round().astype(int)
     cells = len(knots) - 1
     mass, noise = (np.append(0, np.cumsum(_between(amounts, knots))) for amounts in (probabilities, squares))
-    lengths = np.unique(np.geomspace(1, cells // 2, 12).round().astype(int))
-    first = np.concatenate([np.arange(cells + 1 - length) for length in lengths])
-    last = first + np.repeat(lengths, cells + 1 - lengths)
+    first, last, needed = _stretches(cells)
     inside = np.maximum(mass[last] - mass[first], 1e-100)
     # A stretch that happens to lack heavy weights is no surer for that.
     count = np.maximum(inside / np.maximum((noise[last] - noise[first]) / inside, noise[-1] / mass[-1]), 1)
     heights = np.log(inside) - np.log(values[knots[last]] - values[knots[first]])
-    # Short stretches are many, so one of them has to stand out further (Duembgen and Spokoiny's calibration).
-    needed = np.sqrt(2 * np.log(cells / (last - first))) + min(VALLEY_MARGIN, np.log(cells) / 2)
     surely = heights - needed / np.sqrt(count) - needed**2 / (3 * count)
 
     cuts, pending = [], [(0, cells)]
@@ -67,11 +67,13 @@ def _cuts(values: Array, probabilities: Array, squares: Array) -> list[int]:
         start, stop = pending.pop()
         within = np.flatnonzero((first >= start) & (last <= stop))
         valleys = within[(first[within] > start) & (last[within] < stop)]
-        if not len(valleys):
+        left = _best_so_far(surely, within, last, first[valleys])
+        right = _best_so_far(surely, within, cells - first, cells - last[valleys])
+        # Most stretches lie on a slope, and need no test.
+        lower = heights[valleys] < np.minimum(heights[left], heights[right])
+        if not lower.any():
             continue
-        left = within[_best_so_far(surely[within], last[within], first[valleys])]
-        right = within[_best_so_far(surely[within], cells - first[within], cells - last[valleys])]
-        peaks = np.array([left, right])
+        valleys, peaks = valleys[lower], np.array([left[lower], right[lower]])
         depths = _contrast(heights[peaks] - heights[valleys], count[peaks], count[valleys])
         excess = (depths - np.maximum(needed[peaks], needed[valleys])).min(axis=0)
         if excess.max() > 0:
@@ -84,10 +86,20 @@ def _cuts(values: Array, probabilities: Array, squares: Array) -> list[int]:
     return sorted(cuts)
 
 
-def _best_so_far(scores: Array, positions: Array, limits: Array) -> Array:
-    """For each limit, the index of the highest score among those whose position is at most that limit."""
-    order = np.argsort(positions.astype(np.int16), kind="stable")
-    records = order[scores[order] == np.maximum.accumulate(scores[order])]
+@lru_cache(16)
+def _stretches(cells: int) -> tuple[Array, Array, Array]:
+    """The first and last knot of runs of a dozen lengths, and by how many deviations each must stand out."""
+    lengths = np.unique(np.geomspace(1, cells // 2, 12).round().astype(int))
+    first = np.concatenate([np.arange(cells + 1 - length) for length in lengths])
+    last = first + np.repeat(lengths, cells + 1 - lengths)
+    # Short stretches are many, so one of them has to stand out further (Duembgen and Spokoiny's calibration).
+    return first, last, np.sqrt(2 * np.log(cells / (last - first))) + min(VALLEY_MARGIN, np.log(cells) / 2)
+
+
+def _best_so_far(scores: Array, among: Array, positions: Array, limits: Array) -> Array:
+    """For each limit, the index `among` those given with the highest score and a position of at most that limit."""
+    order = among[np.argsort(positions[among].astype(np.int16), kind="stable")]
+    records = order[(ordered := scores[order]) == np.maximum.accumulate(ordered)]
     return records[np.searchsorted(positions[records], limits, side="right") - 1]
 
 
@@ -101,7 +113,7 @@ def _contrast(log_ratio: Array, peak: Array, valley: Array) -> Array:
 
 def _hill(values: Array, probabilities: Array, squares: Array) -> Array:
     """The smoothed log density of draws that have one mode."""
-    from scipy.interpolate import CubicSpline
+    from scipy.interpolate import splev, splrep
     from scipy.special import ndtr, ndtri
 
     if len(values) < SMALL_HILL:
@@ -125,7 +137,7 @@ def _hill(values: Array, probabilities: Array, squares: Array) -> Array:
     if 8 <= top.sum() < len(top):
         fitted[top] += share[top] * (_smoothed(scores[top], raw[top], variances[top]) - fitted[top])
     fine = np.linspace(scores[0], scores[-1], 1024)
-    return np.interp(ranks, ndtr(fine), CubicSpline(scores, fitted)(fine))
+    return np.interp(ranks, ndtr(fine), splev(fine, splrep(scores, fitted)))
 
 
 def _small_hill(values: Array, probabilities: Array) -> Array:
@@ -141,16 +153,28 @@ def _small_hill(values: Array, probabilities: Array) -> Array:
 
 def _smoothed(x: Array, y: Array, variances: Array) -> Array:
     """Shrink `y` towards a parabola in `x`, as far as the marginal likelihood of its third differences allows."""
+    modes, totals, logs = _modes(x.tobytes(), variances.tobytes())
+    deviations = np.sqrt(variances)
+    parts = modes @ (y / deviations)
+    best = totals[(logs + (parts**2 / totals).sum(axis=1)).argmin()]
+    return y - deviations * (modes.T @ (parts / best))
+
+
+@lru_cache(128)
+def _modes(positions: bytes, variances: bytes) -> tuple[Array, Array, Array]:
+    """The shapes by which a curve can leave a parabola. Sets of equally many, equally weighted draws share them.
+
+    Also returns the variance of each, in units of the noise, for every roughness; and the sums of their logs.
+    """
+    x = np.frombuffer(positions)
     differences = np.eye(len(x))
     for order in (1, 2, 3):
         differences = np.diff(differences, axis=0) / (x[order:] - x[:-order])[:, None]
-    deviations = np.sqrt(variances)
-    _, singular, modes = np.linalg.svd(differences * np.sqrt(x[3:] - x[:-3])[:, None] * deviations, full_matrices=False)
-    parts = modes @ (y / deviations)
-    # Each row is the variance of every mode, in units of the noise, under one roughness of the true curve.
-    totals = 1 + np.geomspace(1e-4, 1e8, 49)[:, None] / singular**2
-    best = totals[(np.log(totals) + parts**2 / totals).sum(axis=1).argmin()]
-    return y - deviations * (modes.T @ (parts / best))
+    with one_blas_thread():
+        scaled = differences * np.sqrt(x[3:] - x[:-3])[:, None] * np.sqrt(np.frombuffer(variances))
+        _, singular, modes = np.linalg.svd(scaled, full_matrices=False)
+    totals = 1 + ROUGHNESS[:, None] / singular**2
+    return modes, totals, np.log(totals).sum(axis=1)
 
 
 def _single_peaked(heights: Array) -> Array:
