@@ -21,18 +21,13 @@ def subsampling_error(objective: Objective, region: Region, action: Array, chain
     is measured on all the draws, which takes away most of the noise of a few subsamples. Pass `linear=False` if
     the action is known to leap.
     """
-    loss, weights, size = objective.loss, objective.weights, action.size
-    with np.errstate(all="ignore"):
-        if loss.traced and not loss.has_jumps:
-            slopes = loss.derivatives(action[None, None], objective.states, objective.params, 1)[1][0].reshape(-1, size)
-            slopes = slopes if weights is None else np.where(weights[0, :, None] > 0, slopes, 0)
-            slopes = slopes[:, np.isfinite(slopes).all(axis=0) & (np.ptp(slopes, axis=0) > 0)]
-        else:
-            slopes = np.empty((objective.count, 0))
-    series = slopes.T if slopes.size else objective.losses(action[None])
-    time = _correlation_time(series, weights, chains)
-    linear = linear and slopes.size > 0 and not isinstance(region.space, Integers)
-    repeats = 2 * slopes.shape[1] + SUBSAMPLES // 2 if linear else SUBSAMPLES
+    weights, size = objective.weights, action.size
+    slopes = _slopes(objective, action)
+    time = _correlation_time(slopes.T if slopes.any() else objective.losses(action[None]), weights, chains)
+    linear = linear and bool(slopes.any()) and not isinstance(region.space, Integers)
+    # Fitting each entry to every slope takes two subsamples an entry. In a long action each is fitted to its own.
+    jointly = 2 * size <= SUBSAMPLES // 2
+    repeats = (2 * size if jointly else SUBSAMPLES // 4) + SUBSAMPLES // 2 if linear else SUBSAMPLES
     actions, picks, scale = subsample_actions(objective, region, repeats, time)
     moves = actions.reshape(repeats, size) - action.reshape(size)
     if not linear or np.isnan(moves).any():
@@ -41,14 +36,28 @@ def subsampling_error(objective: Objective, region: Region, action: Array, chain
     means = np.array(
         [np.average(slopes[pick], axis=0, weights=None if weights is None else weights[0, pick]) for pick in picks]
     )
-    units = np.ptp(slopes, axis=0)
-    means, moves = (means - means.mean(axis=0)) / units, moves - moves.mean(axis=0)
-    response, _, rank, _ = np.linalg.lstsq(means, moves, rcond=1e-9)
-    explained = mean_error((slopes / units @ response).T, weights, chains) ** 2
+    means, moves = means - means.mean(axis=0), moves - moves.mean(axis=0)
+    if jointly:
+        response, _, rank, _ = np.linalg.lstsq(means, moves, rcond=1e-9)
+    else:
+        response, rank = np.diag((means * moves).sum(axis=0) / np.maximum((means**2).sum(axis=0), 1e-300)), 1
+    explained = mean_error((slopes @ response).T, weights, chains) ** 2
     freedom = repeats - 1 - rank
     # The fitted response holds some of the remainder's noise, so less of the remainder is added.
     remainder = scale**2 * ((moves - means @ response) ** 2).sum(axis=0) / freedom * (1 - rank / (freedom - 1))
     return np.sqrt(explained + np.maximum(remainder, 0)).reshape(action.shape)
+
+
+def _slopes(objective: Objective, action: Array) -> Array:
+    """Each draw's slope in each entry (draws, entries), scaled to a range of 1; 0 where an entry's says nothing."""
+    loss, weights = objective.loss, objective.weights
+    if not loss.traced or loss.has_jumps:
+        return np.zeros((objective.count, action.size))
+    with np.errstate(all="ignore"):
+        slopes = loss.derivatives(action[None, None], objective.states, objective.params, 1)[1].reshape(-1, action.size)
+        slopes = slopes if weights is None else np.where(weights[0, :, None] > 0, slopes, 0)
+        slopes = slopes / np.ptp(slopes, axis=0)
+    return np.where(np.isfinite(slopes).all(axis=0), slopes, 0.0)
 
 
 def subsample_actions(
