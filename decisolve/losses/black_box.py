@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from decisolve.arrays import Array, Params, States, leaves, map_states
+from decisolve.arrays import Array, Params, States, leaves, map_states, take_rows
 from decisolve.errors import DecisionError
 from decisolve.losses.loss import Loss, table_shape
 
 Function = Callable[..., Any]
+
+# Pairs of an action and a state that are laid out at a time. Longer rows are quicker with the action as one number.
+PAIRS = 2**13
 
 
 @dataclass(frozen=True)
@@ -24,59 +30,126 @@ class BlackBox(Loss):
         function: Takes an action, a state and the params by keyword.
         whole: Whether actions are passed as integers.
         reason: Why it has no trace, in words.
-        over_draws: `function` for one action and all draws at once, along their last axis, if that is known to work.
+        over_draws: `function` for one action and many draws, along their last axis, if that is known to work.
+        over_pairs: Likewise, with an action and params for each draw.
     """
 
     function: Function
     whole: bool
     reason: str = ""
     over_draws: Function | None = None
+    over_pairs: Function | None = None
 
     def values(self, actions: Array, states: States, params: Params) -> Array:
         result = np.empty(table_shape(actions, states, params))
+        by_row = self.over_draws is not None and actions.shape[1] == 1
+        step = 1 if by_row and self.over_pairs is None else max(1, PAIRS // max(result.shape[1], 1))
         with jax.enable_x64(True), jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
-            for row, out in enumerate(result):
-                own = lambda array, row=row: array[row if len(array) > 1 else 0]
-                keywords = {name: own(value).item() for name, value in params.items()}
-                out[:] = self._row(own(actions), map_states(own, states), keywords)
+            for start in range(0, len(result), step):
+                out, pick = result[start : start + step], partial(take_rows, rows=slice(start, start + step))
+                part = pick(actions), map_states(pick, states), map_states(pick, params)
+                at_once = self._one_action if by_row and len(out) == 1 else self._many_actions
+                found = at_once(*part)
+                out[:] = (self._one_by_one(*part) if found is None else found).reshape(out.shape)
         return result
+
+    def with_fastest_calls(self, actions: Array, states: States, params: Params) -> BlackBox:
+        """This loss, called on whole arrays wherever that gives what single calls do at one problem's probes."""
+        actions = actions[0, ::2, None]
+        expected = self.values(actions, states, params)
+        if not np.isfinite(expected).any():
+            return self
+
+        def works(function: Function, field: str) -> bool:
+            with suppress(Exception):
+                box = replace(self, function=_fail, **{field: function})  # type: ignore[arg-type]
+                found = box.values(actions, states, params)
+                return close(found, expected) and bool((np.isnan(found) == np.isnan(expected)).all())
+            return False
+
+        layouts: list[Function] = [self.function, partial(_draws_first, self.function, actions.ndim - 2)]
+        mapped: list[Function] = [partial(_mapped, self.function)] if self._returns_jax(actions, states, params) else []
+        over_draws = next((f for f in layouts + mapped if works(f, "over_draws")), None)
+        over_pairs = next((f for f in layouts if works(f, "over_pairs")), None)
+        return replace(self, over_draws=over_draws, over_pairs=over_pairs)
 
     def call(self, action: Any, state: Any, keywords: dict[str, Any]) -> float:
         """The loss at one action and state, as the function receives them."""
-        value = self.function(action, state, **keywords)
-        return value if type(value) is float else as_number(value, action, state)
+        return as_number(self.function(action, state, **keywords), action, state)
 
     def arguments(self, actions: Array, states: States) -> list[tuple[Any, Any]]:
-        """Each draw's action and state as plain Python numbers, or as arrays that the function may change freely."""
-        count = max(len(actions), *map(len, leaves(states)))
+        """Each draw's action and state, as the function receives them."""
+        actions, states = actions[None], map_states(lambda leaf: leaf[None], states)
+        return list(self._pairs(actions, states, table_shape(actions, states, {})))
 
-        def each(array: Array) -> list[Any]:
-            array = np.broadcast_to(array, (count, *array.shape[1:]))
-            return array.tolist() if array.ndim == 1 else list(array.copy())
+    def _returns_jax(self, actions: Array, states: States, params: Params) -> bool:
+        with suppress(Exception), jax.enable_x64(True), np.errstate(all="ignore"):
+            pair = next(self._pairs(actions, states, table_shape(actions, states, params)))
+            return isinstance(self.function(*pair, **map_states(np.ndarray.item, params)), jax.Array)
+        return False
 
-        columns = map_states(each, states)
-        if isinstance(columns, dict):
-            columns = [dict(zip(columns, draw)) for draw in zip(*columns.values())]
-        return list(zip(each(self._typed(actions)), columns))
+    def _one_action(self, actions: Array, states: States, params: Params) -> Array | None:
+        action, draws = self._typed(actions)[0, 0], map_states(lambda leaf: _draws_last(leaf[0]).copy(), states)
+        keywords = map_states(np.ndarray.item, params)
+        found = _on_arrays(self.over_draws, action if action.ndim else action.item(), draws, keywords)
+        return None if found is None else np.asarray(found)
+
+    def _many_actions(self, actions: Array, states: States, params: Params) -> Array | None:
+        if self.over_pairs is None:
+            return None
+        shape = table_shape(actions, states, params)
+        spread = lambda array: _draws_last(_flat(array, shape))
+        keywords = {name: spread(value[:, None]) for name, value in params.items()}
+        found = _on_arrays(self.over_pairs, spread(self._typed(actions)), map_states(spread, states), keywords)
+        # jax would compile each operation again for every new number of pairs.
+        return found if isinstance(found, np.ndarray) else None
+
+    def _one_by_one(self, actions: Array, states: States, params: Params) -> Array:
+        rows, draws = table_shape(actions, states, params)
+        found: list[Any] = []
+        pairs = self._pairs(actions, states, (rows, draws))
+        # Each run of calls that share their params is made by `extend`, which is quicker than a loop.
+        run = draws if params else rows * draws
+        for end in range(run, rows * draws + 1, run):
+            keywords = {name: value[(end // draws - 1) % len(value)].item() for name, value in params.items()}
+            function = partial(self.function, **keywords) if params else self.function
+            while len(found) < end:
+                try:
+                    found.extend(itertools.starmap(function, itertools.islice(pairs, end - len(found))))
+                    if len(found) < end:
+                        raise RuntimeError("The loss raised StopIteration.")
+                except (ArithmeticError, ValueError, TypeError) as error:
+                    found.append(_strayed(error))
+        with suppress(ValueError):
+            if (numbers := np.array(found)).ndim == 1 and numbers.dtype.kind in "biuf":
+                return numbers
+        pair = next(self._pairs(actions[:1, :1], map_states(lambda leaf: leaf[:1, :1], states), (1, 1)))
+        return np.array([as_number(value, *pair) for value in found])
+
+    def _pairs(self, actions: Array, states: States, shape: tuple[int, ...]) -> Iterator[tuple[Any, Any]]:
+        """The action and state of each cell of a table: Python numbers, or arrays that the function may change."""
+
+        def each(array: Array) -> Iterable[Any]:
+            if array.shape == (1, 1):
+                return itertools.repeat(array.item(), shape[0] * shape[1])
+            return _flat(array, shape).tolist() if array.ndim == 2 else _flat(array, shape)
+
+        draws = map_states(each, states)
+        if isinstance(draws, dict):
+            draws = map(dict, map(zip, itertools.repeat(list(draws)), zip(*draws.values())))
+        return zip(each(self._typed(actions)), draws)
 
     def _typed(self, actions: Array) -> Array:
         return np.clip(actions, -(2.0**62), 2.0**62).astype(np.int64) if self.whole else actions.astype(np.float64)
 
-    def _row(self, actions: Array, states: States, keywords: dict[str, Any]) -> Any:
-        if self.over_draws is not None and len(actions) == 1:
-            action = self._typed(actions)[0]
-            draws = map_states(lambda leaf: np.moveaxis(leaf, 0, -1).copy(), states)
-            try:
-                return self.over_draws(action if action.ndim else action.item(), draws, **keywords)
-            except (ArithmeticError, ValueError, TypeError) as error:
-                return _strayed(error)
-        found = []
-        for action, state in self.arguments(actions, states):
-            try:
-                found.append(self.call(action, state, keywords))
-            except (ArithmeticError, ValueError, TypeError) as error:
-                found.append(_strayed(error))
-        return found
+
+def close(found: Array, expected: Array) -> bool:
+    """Whether two ways of computing the same losses agree, wherever both have a value."""
+    pairs = [pair for pair in zip(found.ravel().tolist(), expected.ravel().tolist()) if pair[0] != pair[1]]
+    largest = max((abs(value) for value in expected.ravel().tolist() if abs(value) < np.inf), default=0.0)
+    # The second term allows for a loss that is small because its terms cancel.
+    allowed = lambda value: 1e-9 * abs(value) + min(1e-12 * largest, 1e-3 * abs(value)) + 1e-14 * min(largest, 1.0)
+    return not any(abs(p - q) > allowed(min(p, q, key=abs)) for p, q in pairs)
 
 
 def as_number(value: Any, action: Any, state: Any) -> float:
@@ -114,3 +187,37 @@ def _strayed(error: Exception) -> float:
     if in_math or is_complex or isinstance(error, OverflowError | ZeroDivisionError):
         return np.nan
     raise error
+
+
+def _on_arrays(function: Any, action: Any, draws: States, keywords: dict[str, Any]) -> Any:
+    """A real number for each draw. None if the function fails or pools the draws, which single calls then settle."""
+    try:
+        found = function(action, draws, **keywords)
+    except (ArithmeticError, ValueError, TypeError):
+        return None
+    return found if np.shape(found) == leaves(draws)[0].shape[-1:] and np.isrealobj(found) else None
+
+
+def _flat(array: Array, shape: tuple[int, ...]) -> Array:
+    """A new array with one row for each cell of a (problems, draws) table."""
+    table = np.empty(shape + array.shape[2:], array.dtype)
+    table[:] = array
+    return table.reshape(-1, *array.shape[2:])
+
+
+def _draws_last(array: Array) -> Array:
+    return array if array.ndim == 1 else np.moveaxis(array, 0, -1)
+
+
+def _draws_first(function: Function, rank: int, action: Any, draws: States, /, **params: Any) -> Any:
+    """For a function that finds the entries of a vector on the last axis, as `np.sum(a - x, axis=-1)` does."""
+    first = lambda array: np.moveaxis(array, -1, 0)
+    return function(first(action) if np.ndim(action) > rank else action, map_states(first, draws), **params)
+
+
+def _mapped(function: Function, action: Any, draws: States, /, **params: Any) -> Any:
+    return jax.vmap(lambda state: function(action, state, **params), in_axes=-1)(draws)
+
+
+def _fail(*_: Any, **__: Any) -> None:
+    raise NotImplementedError

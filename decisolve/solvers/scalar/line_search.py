@@ -1,41 +1,51 @@
 """A global search along one real or whole number, for a loss that can only be called. It proves nothing.
 
-A scan at the posterior's scale, widened for as long as its edge is best; finer scans of the best few dips; then Brent.
+A risk in which a survey on a few draws finds one clear dip takes only a few passes over all of them. Any other is
+scanned on all draws: at the posterior's scale, wider while the edge is best, finer in the best dips, and last by Brent.
 """
 
 import numpy as np
 
-from decisolve.arrays import Array, leaves
+from decisolve.arrays import Array
+from decisolve.blocks import BLOCK_NUMBERS
 from decisolve.solvers.failures import no_finite_risk, no_minimum
 from decisolve.solvers.objective import Objective
+from decisolve.solvers.scalar.interpolation import find_floor
+from decisolve.solvers.scalar.survey import OTHER_UNITS, is_near_zero, location, survey, wide_actions
 from decisolve.solvers.solution import Solution
 from decisolve.spaces import Integers, Region
 
 
 def search_line(objective: Objective, region: Region, tol: float) -> Solution:
     """The best action found for each problem."""
-    whole = isinstance(region.space, Integers)
+    # A survey's table holds some thousands of losses for each problem.
+    step = int(np.clip(BLOCK_NUMBERS // objective.count, 1, 64))
+    blocks = [slice(start, start + step) for start in range(0, len(region.lower), step)]
     with np.errstate(all="ignore"):
-        bounds = enumerate(zip(region.lower, region.upper))
-        action = np.array(
-            [_Line(objective.rows([row]), lower, upper, whole).search() for row, (lower, upper) in bounds]
-        )
-    risk, spread = objective.assess(action, region)
-    return Solution(action, risk, np.full(len(risk), -np.inf), spread, "scanned the line and polished the best point")
+        return Solution.join([_search(objective.rows(block), region.rows(block)) for block in blocks])
+
+
+def _search(objective: Objective, region: Region) -> Solution:
+    actions, losses = find_floor(objective, region, survey(objective, region))
+    for row in np.flatnonzero(np.isnan(actions)):
+        problem = objective.rows([row])
+        actions[row] = _Line(problem, region.rows([row])).search()
+        losses[row] = problem.losses(actions[[row]])
+    risk = objective.mean(losses)
+    spread = objective.spread_from(objective.mean(np.abs(losses - risk[:, None])), risk, actions, region)
+    return Solution(actions, risk, np.full(len(risk), -np.inf), spread, "scanned the line and polished the best point")
 
 
 class _Line:
     """Every action tried so far, in order, with its risk."""
 
-    def __init__(self, objective: Objective, lower: float, upper: float, whole: bool) -> None:
-        self.objective, self.lower, self.upper, self.whole = objective, lower, upper, whole
-        self.centre, self.scale = (float(part[0]) for part in objective.location)
-        self.scale = max(self.scale, 1.0) if whole else self.scale
+    def __init__(self, objective: Objective, region: Region) -> None:
+        self.objective, self.whole = objective, isinstance(region.space, Integers)
+        self.lower, self.upper = region.lower[0], region.upper[0]
+        self.centre, self.scale = (float(part[0]) for part in location(objective, region))
         self.actions, self.risks = np.empty(0), np.empty(0)
-        numeric = [
-            leaf.reshape(objective.count, -1)[:, 0] for leaf in leaves(objective.states) if leaf.dtype.kind in "iuf"
-        ]
-        self.draws = np.unique(numeric[0] if numeric else self.centre).astype(np.float64)
+        anchors = objective.anchors()
+        self.draws = np.unique(self.centre if anchors is None else anchors).astype(np.float64)
         is_cheap = getattr(objective.loss, "over_draws", None) is not None
         self.points = int(np.clip((4e6 if is_cheap else 2e5) / objective.count, 48, 512))
 
@@ -67,17 +77,13 @@ class _Line:
     def _scan(self) -> None:
         some = self.draws[np.linspace(0, len(self.draws) - 1, self.points // 2).astype(int)]
         body = np.linspace(self.draws[0] - self.scale, self.draws[-1] + self.scale, self.points)
-        spans = self.scale * 3.0 ** np.arange(1, 7)
-        sizes = (self.scale + abs(self.centre)) * 4.0 ** np.arange(-6, 3)
-        inside = np.linspace(self.lower, self.upper, self.points)
-        ends = [bound + sign * self.scale for bound, sign in ((self.lower, 1), (self.upper, -1))]
-        self._try(
-            np.concatenate([some, body, self.centre - spans, self.centre + spans, sizes, -sizes, inside, [0, *ends]])
-        )
-        # A risk that is level among the draws, or least near 0, may have its dip where the action has its own units.
+        wide = wide_actions(np.array([self.centre]), np.array([self.scale]))[0]
+        ends = [self.lower + self.scale, self.upper - self.scale]
+        self._try(np.concatenate([some, body, wide, np.linspace(self.lower, self.upper, self.points), ends]))
         among = self.risks[(self.actions >= self.draws[0]) & (self.actions <= self.draws[-1])]
-        if not len(among) or among.min() == among.max() or abs(self.actions[self._best()]) <= sizes[0]:
-            self._try(np.outer([-1, 1], np.logspace(-10, 14, 241)).ravel())
+        is_level = not len(among) or among.min() == among.max()
+        if is_level or is_near_zero(self.actions[self._best()], self.centre, self.scale):
+            self._try(OTHER_UNITS)
 
     def _widen(self) -> None:
         """Step ever further out, on each side where the outermost action is the best or nothing is finite."""
