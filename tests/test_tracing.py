@@ -160,6 +160,15 @@ def test_a_probit_loss_is_convex_however_far_out():
     assert (decision.action, decision.certified) == (pytest.approx(100), True)
 
 
+@pytest.mark.parametrize("spread", [1e-4, 1e4])
+@pytest.mark.parametrize(
+    "loss", [lambda a, x: np.log(np.cosh(a - x)), lambda a, x: np.log(1 + np.exp(a - x)) + np.log1p(np.exp(x - a))]
+)
+def test_a_loss_that_overflows_or_cancels_on_the_way_is_still_traced(loss, spread):
+    decision = ds.bayes_action(loss, spread * np.array([-2.0, 0, 1, 2, 4]))
+    assert (decision.action, decision.certified) == (pytest.approx(spread, rel=1e-3), True)
+
+
 @pytest.mark.parametrize("name", FAST_OPS)
 def test_vectorised_functions_match_numpy(name):
     sizes = np.concatenate([np.logspace(-300, 300, 601), RNG.uniform(0, 3, 3000), [0, 1, np.inf, np.nan]])

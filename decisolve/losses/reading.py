@@ -60,7 +60,7 @@ def agrees(loss: Loss, function: Function, space: Space, action: Array, states: 
     if isinstance(space, Finite):
         function = partial(_at_option, function, space.options[int(action)])
     box, actions = BlackBox(function, isinstance(space, Integers)), action[None, None]
-    return _reproduces(box, loss.values(actions, states, params), actions, states, params)
+    return _reproduces(box, loss, actions, states, params)
 
 
 def _trace_numbers(function: Function, options: tuple[Any, ...], states: States, params: Params) -> Loss | None:
@@ -72,7 +72,7 @@ def _trace_numbers(function: Function, options: tuple[Any, ...], states: States,
     actions = numbers[None, np.linspace(0, len(numbers) - 1, PROBES).astype(int)]
     with suppress(Exception):
         loss = _trace(function, _action_slot((), box.whole, numbers, numbers), states, params)
-        if _reproduces(box, loss.values(actions, states, params), actions, states, params):
+        if _reproduces(box, loss, actions, states, params):
             return NumberOptionLoss(loss, numbers)
     return None
 
@@ -100,7 +100,7 @@ def _read(
         loss = _trace(box.function, slot, states, params) if traced else None
     except Untraceable as error:
         loss, reason = None, str(error)
-    if loss is not None and _reproduces(box, loss.values(*probes), *probes):
+    if loss is not None and _reproduces(box, loss, *probes):
         return loss
     box = _as_it_runs(box, *probes)
     surface_errors(box, *probes)
@@ -153,18 +153,33 @@ def probe_actions(space: Space, states: States) -> Array:
     return np.round(actions) if isinstance(space, Integers) else actions
 
 
-def _reproduces(box: BlackBox, found: Array, actions: Array, states: States, params: Params) -> bool:
-    """Whether the function gives `found`, wherever both have a value."""
+def _reproduces(box: BlackBox, loss: Loss, actions: Array, states: States, params: Params) -> bool:
+    """Whether the function gives what `loss` does, wherever both have a value."""
+    found = loss.values(actions, states, params)
+
+    def matches(form: BlackBox) -> bool:
+        expected = form.values(actions, states, params)
+        return close(found, expected) or (
+            _outlasts(loss) and close(found, np.where(np.isinf(expected), found, expected))
+        )
+
     try:
-        if close(found, box.values(actions, states, params)):
+        if matches(box):
             return True
     except _NEEDS_ARRAYS:
-        return close(found, _as_it_runs(box, actions, states, params).values(actions, states, params))
+        return matches(_as_it_runs(box, actions, states, params))
     # `~(a < x)` is logic on NumPy's numbers, as its author meant, but not on Python's.
     try:
-        return close(found, _converting(box, _as_numpy).values(actions, states, params))
+        return matches(_converting(box, _as_numpy))
     except Exception:
         return False
+
+
+def _outlasts(loss: Loss) -> bool:
+    """Whether a trace has values where the function overflows, as `log(cosh(z))` and `log(1 + exp(z))` do."""
+    parts = loss.options if isinstance(loss, OptionLoss) else [loss]
+    graphs = [part.graph for part in parts if isinstance(part, TracedLoss)]
+    return any(step.op in ("logcosh", "logaddexp") for graph in graphs for step in graph.steps)
 
 
 def _as_it_runs(box: BlackBox, actions: Array, states: States, params: Params) -> BlackBox:

@@ -43,7 +43,7 @@ def trace(function: Any, call: Callable[[Any, dict[str, Any]], Any], slots: list
         except Exception as error:
             reason = error if isinstance(error, Untraceable) else reason
             if _needs_numbers(error):
-                break
+                raise Untraceable("it calls math or scipy.stats") from None
     raise reason
 
 
