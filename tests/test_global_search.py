@@ -77,3 +77,16 @@ def test_an_error_inside_the_loss_surfaces():
 
     with pytest.raises(TypeError, match="model run"):
         ds.bayes_action(loss, DRAWS, ds.Reals(4))
+
+
+@pytest.mark.parametrize("unit", [3e-7, 4e9])
+def test_a_narrow_window_is_found_in_the_actions_own_units(unit):
+    draws = np.concatenate([3 + 0.1 * DRAWS[:6, :2], 8 + 0.1 * DRAWS[6:, :2]])
+    missed = lambda a, x: math.ceil(min(max(abs(a / unit - x).max() - 0.4, 0), 1))
+    assert ds.bayes_action(missed, draws, ds.Reals(2)).risk == pytest.approx(6 / 15)
+
+
+def test_each_entry_may_have_units_of_its_own():
+    loss = lambda a, x: -math.exp(-math.pow(a[0] / 1e8 - 4, 2) / 9 - math.pow(a[1] / 1e-6 - 7 - x, 2) / 30)
+    decision = ds.bayes_action(loss, [-1.0, 1.0], ds.Reals(2))
+    np.testing.assert_allclose(decision.action, [4e8, 7e-6], rtol=1e-6)

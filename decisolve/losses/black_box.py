@@ -143,6 +143,11 @@ class BlackBox(Loss):
         return np.clip(actions, -(2.0**62), 2.0**62).astype(np.int64) if self.whole else actions.astype(np.float64)
 
 
+def takes_arrays(loss: Loss) -> bool:
+    """Whether a loss is a black box that is called on many draws at once."""
+    return isinstance(loss, BlackBox) and loss.over_draws is not None
+
+
 def close(found: Array, expected: Array) -> bool:
     """Whether two ways of computing the same losses agree, wherever both have a value."""
     pairs = [pair for pair in zip(found.ravel().tolist(), expected.ravel().tolist()) if pair[0] != pair[1]]

@@ -8,6 +8,7 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.blocks import BLOCK_NUMBERS
+from decisolve.losses.black_box import takes_arrays
 from decisolve.solvers.failures import no_finite_risk, no_minimum
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.scalar.interpolation import find_floor
@@ -46,8 +47,7 @@ class _Line:
         self.actions, self.risks = np.empty(0), np.empty(0)
         anchors = objective.anchors()
         self.draws = np.unique(self.centre if anchors is None else anchors).astype(np.float64)
-        is_cheap = getattr(objective.loss, "over_draws", None) is not None
-        self.points = int(np.clip((4e6 if is_cheap else 2e5) / objective.count, 48, 512))
+        self.points = int(np.clip((4e6 if takes_arrays(objective.loss) else 2e5) / objective.count, 48, 512))
 
     def search(self) -> float:
         self._scan()
