@@ -121,6 +121,7 @@ ON_VECTORS = [
     lambda a, x: jax.lax.scan(lambda left, sold: (jnp.maximum(left - sold, 0), left), a[0], x, reverse=True)[1] @ a,
     lambda a, x: jax.lax.top_k(a - x, 2)[0].sum() + jax.scipy.stats.multivariate_normal.logpdf(x, a, MATRIX @ MATRIX.T),
     lambda a, x: (jax.scipy.special.kl_div(a, x) + 2 * jax.scipy.special.rel_entr(x, a)).sum() + a.at[0].add(1) @ x,
+    lambda a, x: ((a > x) + (a > 0.5)).sum() + np.cumsum(a > x) @ x + np.fmax(np.log(a - x), -1) @ x,
     lambda a, x: (a[0] > x[0]).astype(float) + (a[1] - x[1]).clip(min=0),
 ]
 

@@ -92,7 +92,7 @@ def _einsum(subscripts: str, *operands: Any, optimize: Any = None) -> Any:
         missing = [axis for axis, letter in enumerate(order) if letter not in label]
         return rearrange(lambda p: np.expand_dims(np.einsum(f"{label}->{present}", p), missing), symbol)
 
-    *others, last = map(aligned, labels, as_symbols(*operands))
+    *others, last = (aligned(label, each.astype(float)) for label, each in zip(labels, as_symbols(*operands)))
     axes = tuple(range(len(wanted), len(order)))
     if not others or not axes or others[-1].index == last.index:
         return _reduce(np.add, math.prod(others[1:] + others[:1], start=last), axes)
@@ -133,6 +133,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> A
 
 
 def _accumulate(combine: Any, a: Any, axis: int | None = None) -> Any:
+    a = a.astype(float) if combine is np.add else a
     parts = list(a.flatten() if axis is None else np.moveaxis(a, axis, 0))
     for i in range(1, len(parts)):
         parts[i] = combine(parts[i - 1], parts[i])

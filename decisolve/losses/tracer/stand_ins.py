@@ -142,8 +142,8 @@ def _extreme(builtin: Any, numpy_ufunc: Any, jax_function: Any, *args: Any, **op
 def _array(value: Any, dtype: Any = None) -> Any:
     """An array of symbols is one symbol, rather than an array of objects."""
     if find_recorder(value) is None:
-        return np.array(value, dtype)
-    return as_symbols(value)[0].copy() if dtype is None else as_symbols(value)[0].astype(dtype)
+        return np.asarray(value, dtype)
+    return as_symbols(value)[0] if dtype is None else as_symbols(value)[0].astype(dtype)
 
 
 def _logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: Any = False) -> Any:
@@ -160,7 +160,7 @@ _MAKERS = (np.array, np.asarray, np.zeros, np.ones, np.empty, np.full)
 
 # Functions that do not defer to their arguments, as ufuncs do. They go by identity, as not every value has a hash.
 _REWRITTEN: dict[int, Any] = {
-    id(np.array): _array,
+    id(np.array): lambda value, dtype=None: _array(value, dtype).copy(),
     id(np.asarray): _array,
     id(np.empty): np.zeros,
     id(np.isscalar): lambda value: not value.shape if isinstance(value, Symbol) else np.isscalar(value),

@@ -12,6 +12,9 @@ from decisolve.losses.graph import Untraceable
 from decisolve.losses.primitives import CURVES
 from decisolve.losses.tracer.symbols import RULES, Symbol, apply, as_symbols, find_recorder, truth
 
+# The operations that are NaN at some numbers.
+_PARTIAL = {"div", "pow", "mod", "share", *(name for name, curve in CURVES.items() if curve.domain[0] > -np.inf)}
+
 
 def _power(base: Any, exponent: Any) -> Any:
     # Small whole exponents and square roots are part of the structure: they are much faster, and keep their sign.
@@ -41,6 +44,12 @@ def _xor(p: Any, q: Any) -> Symbol:
     return _or(_and(p, _not(q)), _and(_not(p), q))
 
 
+def _on_masks(op: str, logic: Callable[..., Any], p: Any, q: Any) -> Symbol:
+    """Arrays of truths add and multiply as logic, whereas Python's own truths count."""
+    p, q = as_symbols(p, q)
+    return logic(p, q) if p.boolean and q.boolean and (p.ndim or q.ndim) else apply(op, p, q)
+
+
 def _equal(p: Any, q: Any) -> Any:
     # A dict with the keys True and False asks this, and must get the answer that the truth itself gave.
     if isinstance(p, Symbol) and p.boolean and isinstance(q, int) and q in (0, 1):
@@ -67,6 +76,14 @@ def _xlogy(x: Any, y: Any, log: Any = np.log) -> Any:
     return np.where(x == 0, 0.0, x * log(y))
 
 
+def _past_nan(op: str, p: Any, q: Any) -> Any:
+    """`fmax` or `fmin`. The test for NaN hides convexity, so it is left out where none can arise."""
+    p, q = as_symbols(p, q)
+    if _PARTIAL.isdisjoint(step.op for step in p.recorder.finish([p.index, q.index]).steps):
+        return apply(op, p, q)
+    return np.where(np.isnan(p), q, np.where(np.isnan(q), p, apply(op, p, q)))
+
+
 def _arctan2(y: Any, x: Any) -> Any:
     y, x = as_symbols(y, x)
     return np.where(
@@ -86,15 +103,15 @@ def _unless_zero(power: Any, at_zero: Any, otherwise: Callable[[], Any]) -> Any:
 
 RULES.update({curve.numpy: partial(apply, name) for name, curve in CURVES.items()})
 _COMPOSED: dict[Any, Any] = {
-    np.add: partial(apply, "add"),
+    np.add: partial(_on_masks, "add", _or),
     np.subtract: partial(apply, "sub"),
-    np.multiply: partial(apply, "mul"),
+    np.multiply: partial(_on_masks, "mul", _and),
     np.divide: partial(apply, "div"),
     np.negative: partial(apply, "neg"),
     np.maximum: partial(apply, "max"),
     np.minimum: partial(apply, "min"),
-    np.fmax: partial(apply, "max"),
-    np.fmin: partial(apply, "min"),
+    np.fmax: partial(_past_nan, "max"),
+    np.fmin: partial(_past_nan, "min"),
     np.fabs: partial(apply, "abs"),
     np.remainder: partial(apply, "mod"),
     np.logaddexp: partial(apply, "logaddexp"),
