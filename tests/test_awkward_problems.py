@@ -130,7 +130,7 @@ def test_params_align_with_the_labels_of_a_distribution():
 
 
 def test_labels_need_a_list_of_actions():
-    with pytest.raises(ds.DecisionError, match="List the labels"):
+    with pytest.raises(ds.DecisionError, match="list them as the actions"):
         ds.bayes_action(ds.losses.zero_one, ["a", "b", "b"])
 
 
@@ -192,3 +192,19 @@ def test_a_search_cannot_gain_from_ends_that_cross_by_a_rounding():
     exact = ds.bayes_action(ds.losses.interval(3e5), draws, ds.Intervals())
     assert decision.action[0] <= decision.action[1]
     assert decision.risk >= exact.risk - 1e-12
+
+
+def test_far_draws_of_little_weight_do_not_blur_the_best_interval():
+    draws = np.r_[np.linspace(1, 2, 50), np.geomspace(1e17, 1e20, 200)]
+    weights = np.r_[np.ones(50), np.full(200, 1e-14)]
+    decision = ds.bayes_action(ds.losses.interval(0.3), ds.Draws(draws, weights=weights), ds.Intervals())
+    assert decision.certified and decision.action.tolist() == [1, 2]
+
+
+def test_a_search_starts_from_the_variable_that_the_action_meets():
+    rng = np.random.default_rng(3)
+    draws = {"weight": rng.uniform(1e5, 2e5, 300), "level": rng.normal(0, 1e-6, 300)}
+    loss = lambda a, x: x["weight"] * np.log1p(((a - x["level"]) / 1e-6) ** 2)
+    decision = ds.bayes_action(loss, draws)
+    scanned = min(loss(a, draws).mean() for a in np.linspace(-3e-6, 3e-6, 2001))
+    assert decision.certified and decision.risk <= scanned and decision.method.startswith("bounded the risk")

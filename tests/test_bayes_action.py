@@ -269,3 +269,16 @@ def test_enough_draws_to_start_from_a_subsample(order):
     kinked, smooth = (ds.bayes_action(loss, draws) for loss in (ds.losses.pinball(0.999), ds.losses.squared))
     assert (kinked.action, kinked.certified) == (quantile(draws, 0.999), True)
     assert (smooth.action, smooth.certified) == (pytest.approx(draws.mean(), rel=1e-10), True)
+
+
+@pytest.mark.parametrize(("draws", "count"), [(70_000, 3), (3000, 700)])
+def test_many_draws_or_options_give_the_risks_and_wins_of_a_plain_table(draws, count):
+    rng = np.random.default_rng(count)
+    x, weights = rng.integers(0, 40, draws) / 2, rng.exponential(size=draws) * (np.arange(draws) > draws / 2)
+    loss, options = lambda a, x: np.maximum(abs(a - x), 1), rng.uniform(0, 20, count).tolist()
+    decision = ds.bayes_action(loss, ds.Draws(x, weights=weights), options)
+    table, weights = loss(np.array(options)[:, None], x), weights / weights.sum()
+    np.testing.assert_allclose(decision.risks, table @ weights)
+    np.testing.assert_allclose(decision.prob_best, np.bincount(table.argmin(axis=0), weights, count), atol=1e-14)
+    value = (table @ weights).min() - table.min(axis=0) @ weights
+    assert ds.evpi(loss, ds.Draws(x, weights=weights), options) == pytest.approx(value)

@@ -70,3 +70,7 @@ def test_information_without_a_finite_value_is_refused():
         ds.evpi(lambda a, x: x * a**2 - a, [0.0, 1.0, 2.0])
     with pytest.raises(ds.Unbounded):
         ds.evpi(lambda a, x: -a * x, stats.cauchy(), [0, 1])
+
+
+def test_the_value_of_information_survives_a_loss_that_overflows_in_the_tails():
+    assert ds.evpi(ds.losses.linex(1), stats.norm(0, 50)) == pytest.approx(50**2 / 2, rel=1e-6)

@@ -100,3 +100,11 @@ def test_a_decision_is_frozen_and_travels_with_its_errors():
     assert (copy.action, copy.mcse) == (decision.action, pytest.approx(X.std() / len(X) ** 0.5, rel=0.2))
     with pytest.raises(AttributeError):
         decision.action = 0
+
+
+@pytest.mark.parametrize("actions", [ds.Reals(), [0.0, 1.0]])
+def test_a_rare_state_outside_a_table_raises_the_users_own_error(actions):
+    costs, states = np.array([1.0, 2.0, 4.0]), np.arange(500) % 3
+    states[123] = 7
+    with pytest.raises(IndexError):
+        ds.bayes_action(lambda a, x: abs(a - costs[x]), states, actions)

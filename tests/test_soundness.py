@@ -10,6 +10,9 @@ import decisolve as ds
 from decisolve.losses.analysis.ranges import Range, step_ranges
 from decisolve.losses.graph import ACTION
 from decisolve.losses.reading import read_loss
+from decisolve.solvers.chords.search import search_chords
+from decisolve.solvers.objective import Objective
+from decisolve.spaces import Region
 
 NAMES = {"np": np, "special": scipy.special}
 UNARY = [
@@ -111,6 +114,25 @@ def test_vector_bound_never_exceeds_the_minimum(expression, seed):
     grid = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
     loss, draws, weights = make(expression, seed)
     check_against(loss, grid, draws, weights, ds.Reals(2, lower=-2, upper=2))
+
+
+@examples(200)
+@given(st.one_of(SCALAR, PAIR), SEEDS, st.booleans())
+def test_a_bound_from_groups_of_draws_never_exceeds_the_minimum(expression, seed, whole):
+    shape, rng = (2,) if "a[" in expression else (), np.random.default_rng(seed)
+    bowl = "0.1 * (a[0] - x)**2 + 0.2 * a[1]**2" if shape else "0.1 * (a - x)**2"
+    function = make(f"({expression}) + {bowl}", seed)[0]
+    draws, weights = rng.normal(rng.choice([0, 2], 150), 0.7), rng.dirichlet(np.ones(150))
+    if not usable(function, draws):
+        return
+    space = (ds.Integers if whole else ds.Reals)(shape, lower=-4, upper=4)
+    objective = Objective(read_loss(function, space, draws[None]), draws[None], weights[None], {})
+    found = search_chords(objective, Region(space, np.full((1, *shape), -4.0), np.full((1, *shape), 4.0)), 1e-6)
+    axis = np.linspace(-4, 4, 41 if shape else 2001)
+    grid = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2) if shape else axis
+    grid = grid.astype(int) * 1.0 if whole else np.clip(np.concatenate([grid, found.action + grid / 100]), -4, 4)
+    least = float(brute_risks(function, grid, draws, weights).min())
+    assert not found.lower_bound[0] > least + 1e-10 * (1 + abs(least))
 
 
 @examples(500)

@@ -15,7 +15,6 @@ from decisolve.decisions.integration.integrated import solve_integrated
 from decisolve.decisions.monte_carlo.standard_errors import action_error, option_errors, risk_error
 from decisolve.decisions.problems import Problems
 from decisolve.errors import DecisionError
-from decisolve.losses.catalogue import zero_one
 from decisolve.losses.loss import Loss
 from decisolve.losses.reading import agrees
 from decisolve.posteriors.atoms import Atoms
@@ -23,10 +22,11 @@ from decisolve.posteriors.batch import Batch
 from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.reading import as_posterior
 from decisolve.progress import progress
+from decisolve.solvers.failures import UndefinedLoss
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.route import solve
 from decisolve.solvers.solution import Solution
-from decisolve.spaces import Finite, Reals, Region, as_space
+from decisolve.spaces import Reals, Region, as_space
 
 # Draws of up to this many numbers are copied, so that errors computed later do not depend on what the user does next.
 _KEPT_NUMBERS = 2**17
@@ -81,17 +81,16 @@ def _on_distributions(function: Callable[..., Any], problems: Problems, batch: B
 def solve_on_draws(function: Callable[..., Any], whole: Problems, tol: float) -> tuple[Loss, Problems, Solution]:
     """Read the loss and solve. Also returns the problems with only the variables that the loss needs."""
     example = whole.sample.example()
-    if (
-        function is zero_one
-        and leaves(example)[0].dtype.kind not in "biuf"
-        and not isinstance(whole.region.space, Finite)
-    ):
-        raise DecisionError("These draws are labels, which no number equals. List the labels as the actions.")
     for traced in (True, False):
         loss, problems = whole.read(function, example, traced=traced)
         if loss.is_zero_one:
             _refuse_zero_one(problems.objective(loss, slice(0, 1)))
-        solution = problems.over_draws(loss, lambda objective, region, _: solve(objective, region, tol))
+        try:
+            solution = problems.over_draws(loss, lambda objective, region, _: solve(objective, region, tol))
+        except UndefinedLoss as error:
+            # Where a trace is NaN the function itself may raise, and its own exception says more.
+            agrees(loss, function, whole.region.space, *error.example)
+            raise
         # A trace that the probes could not tell from the function may still differ where it matters.
         if agrees(loss, function, whole.region.space, solution.action[0], example, whole.params):
             break

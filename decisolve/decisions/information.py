@@ -55,11 +55,15 @@ def evpi(
         work = lambda distribution, own, block: _integrated_regret(loss, distribution, own, problems.region.rows(block))
         return batch.wrap(np.concatenate(problems.over_distributions(work)))
     read, problems, solution = solve_on_draws(loss, problems, TOLERANCE)
+    # A difference of two risks serves unless a large common cost has taken its digits. Regrets are then summed instead.
+    if solution.informed_risk is not None:
+        value = solution.risk - solution.informed_risk
+        if (value > 1e-5 * solution.spread).all():
+            return batch.wrap(value)
     return batch.wrap(problems.over_draws(read, _mean_regret, solution.action))
 
 
 def _mean_regret(objective: Objective, region: Region, actions: Array) -> Array:
-    """Summing each draw's regret, rather than subtracting two risks, loses nothing to a large common cost."""
     if isinstance(region.space, Finite):
         least = _least_of_options(objective.loss, objective.states, objective.params, region)
     else:
@@ -80,26 +84,31 @@ def _least_at_draws(objective: Objective, region: Region) -> Array:
 
 
 def _integrated_regret(function: Any, distribution: Distribution, params: Params, region: Region) -> Array:
-    actions = solve_integrated(function, distribution, params, region, TOLERANCE)[0].action
+    solution = solve_integrated(function, distribution, params, region, TOLERANCE)[0]
     true_risk = TrueRisk.read(function, region.space, distribution, params)
 
-    def regret(rows: Array, points: Array) -> Array:
+    def least(rows: Array, points: Array) -> Array:
         states, own = true_risk.states(rows, points), {name: take_rows(value, rows) for name, value in params.items()}
         if isinstance(region.space, Finite):
-            least = _least_of_options(true_risk.loss, states, own, region)
-        else:
-            owner = np.repeat(np.arange(len(rows)), points.shape[1])
-            own = {name: take_rows(value, owner) for name, value in own.items()}
-            least = _least(true_risk.loss, states.reshape(-1, 1), own, region.rows(rows[owner])).reshape(points.shape)
-        return _regret(true_risk.losses(actions, rows, points), least)
+            return _least_of_options(true_risk.loss, states, own, region)
+        owner = np.repeat(np.arange(len(rows)), points.shape[1])
+        own = {name: take_rows(value, owner) for name, value in own.items()}
+        return _least(true_risk.loss, states.reshape(-1, 1), own, region.rows(rows[owner])).reshape(points.shape)
 
-    integral = integrate(true_risk.mesh, regret, partial(true_risk.switches, actions))
-    if integral.diverges.any() or not np.isfinite(integral.value).all():
+    def mean_of(integrand: Callable[[Array, Array], Array]) -> Array:
+        integral = integrate(true_risk.mesh, integrand, partial(true_risk.switches, solution.action))
+        return np.where(integral.diverges, np.nan, integral.value)
+
+    value = solution.risk - mean_of(least)
+    if (blurred := value <= 1e-2 * np.abs(solution.risk)).any():
+        regret = lambda rows, points: _regret(true_risk.losses(solution.action, rows, points), least(rows, points))
+        value = np.where(blurred, mean_of(regret), value)
+    if not np.isfinite(value).all():
         raise Unbounded(
             "The value of information is not finite: far into a tail, knowing the state gains more than the density "
             "falls. Bound the loss from below, or use a posterior with lighter tails."
         )
-    return integral.value
+    return value
 
 
 def _least_of_options(loss: Loss, states: States, params: Params, region: Region) -> Array:

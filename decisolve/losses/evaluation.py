@@ -33,13 +33,16 @@ def evaluate(graph: Graph, inputs: Inputs, depth: int, backend: Backend = NUMPY)
     """The value of each output. Callers on NumPy silence its floating-point warnings."""
     values: list[Any] = []
     ops = backend.ops
-    for step in graph.steps:
+    for step, spent in zip(graph.steps, graph.spent):
         if step.op == "input":
             values.append(inputs[step.param])
         elif step.param is None:
             values.append(ops[step.op](*[values[i] for i in step.args]))
         else:
             values.append(run_step(graph, step, [values[i] for i in step.args], depth, backend))
+        # Memory that is freed at once is reused while it is still in the cache.
+        for i in spent:
+            values[i] = None
     return [values[i] for i in graph.outputs]
 
 
@@ -62,9 +65,14 @@ def with_batch_axes(value: Any, depth: int) -> Any:
 
 
 def _take(step: Step, args: list[Any], shapes: list[tuple[int, ...]], depth: int, xp: Any) -> Any:
-    batch = np.broadcast_shapes((1,) * depth, *(np.shape(arg)[len(shape) :] for arg, shape in zip(args, shapes)))
-    parts = [xp.broadcast_to(arg, shape + batch).reshape(math.prod(shape), *batch) for arg, shape in zip(args, shapes)]
-    flat, positions = parts[0] if len(parts) == 1 else xp.concatenate(parts), step.positions
+    if len(args) == 1 and shapes[0] and args[0].shape[: len(shapes[0])] == shapes[0]:
+        batch = args[0].shape[len(shapes[0]) :]
+        flat = args[0].reshape(math.prod(shapes[0]), *batch)
+    else:
+        batch = np.broadcast_shapes((1,) * depth, *(np.shape(arg)[len(shape) :] for arg, shape in zip(args, shapes)))
+        whole = [xp.broadcast_to(arg, shape + batch) for arg, shape in zip(args, shapes)]
+        flat = xp.concatenate([part.reshape(math.prod(shape), *batch) for part, shape in zip(whole, shapes)])
+    positions = step.positions
     first = int(positions[0])
     is_run = len(positions) == 1 or (np.diff(positions) == 1).all()
     return (flat[first : first + len(positions)] if is_run else flat[positions.copy()]).reshape(step.shape + batch)

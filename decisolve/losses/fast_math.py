@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from decisolve.arrays import polynomial
-from decisolve.losses.primitives import Ops
+from decisolve.losses.primitives import Ops, logcosh
 
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD  # The bits of sqrt(1 / 2).
 
@@ -40,10 +40,6 @@ def expm1(x: Any) -> Any:
 def cosh(x: Any) -> Any:
     grown = jnp.exp(jnp.abs(x))
     return 0.5 * grown + 0.5 / grown
-
-
-def logcosh(x: Any) -> Any:
-    return log(cosh(x))
 
 
 def sinh(x: Any) -> Any:
@@ -78,7 +74,7 @@ FAST_OPS: Ops = {
     "expm1": expm1,
     "cosh": cosh,
     "sinh": sinh,
-    "logcosh": logcosh,
+    "logcosh": lambda x: logcosh(x, log, cosh),
     "logaddexp": logaddexp,
     "pow": power,
 }

@@ -96,9 +96,15 @@ class Graph:
         return frozenset(step.op for step, on_action in zip(self.steps, self.on_action) if on_action)
 
     @cached_property
+    def spent(self) -> tuple[tuple[int, ...], ...]:
+        """For each step, the arguments that nothing after it needs."""
+        last = {i: index for index, step in enumerate(self.steps) for i in step.args} | dict.fromkeys(self.outputs, -1)
+        return tuple(tuple(i for i in step.args if last[i] == index) for index, step in enumerate(self.steps))
+
+    @cached_property
     def width(self) -> int:
         """The most numbers that a step holds for one draw."""
-        return max(math.prod(step.shape) for step in self.steps if step.op != "literal" or len(self.steps) == 1)
+        return max((math.prod(step.shape) for step in self.steps if step.op != "literal"), default=1)
 
     def _depends_on(self, kind: str) -> tuple[bool, ...]:
         flags: list[bool] = []
@@ -163,6 +169,9 @@ class Builder:
             raise Untraceable("it makes an empty array")
         sizes = np.array([math.prod(self.steps[i].shape) for i in used])
         flat = (np.cumsum(sizes) - sizes)[which] + offset
+        if self._fold and all(self.steps[i].op == "literal" for i in used):
+            values = np.concatenate([np.ravel(self.steps[i].value) for i in used])
+            return self.literal(values[flat].reshape(positions.shape))
         if len(used) == 1 and self.steps[used[0]].shape == positions.shape and (flat == np.arange(flat.size)).all():
             return int(used[0])
         return self.add(Step("take", tuple(used.tolist()), positions.shape, flat.astype(np.int64).tobytes()))
@@ -285,9 +294,17 @@ def _rewrite_div(builder: Builder, top: int, bottom: int) -> int | None:
 
 
 def _rewrite_log(builder: Builder, argument: int) -> int | None:
-    """The slope of `log(cosh(z))` is `tanh(z)`, which is cheaper and safer than a ratio that overflows."""
+    """`log(cosh(z))` and `log(1 + exp(z))` are about `abs(z)` and `z` where their insides overflow."""
     inner = builder.steps[argument]
-    return builder.apply("logcosh", *inner.args) if inner.op == "cosh" else None
+    if inner.op == "cosh":
+        return builder.apply("logcosh", *inner.args)
+    rest = _other_argument(builder, argument, "add", builder.literal(1.0))
+    return None if rest is None else _rewrite_log1p(builder, rest)
+
+
+def _rewrite_log1p(builder: Builder, argument: int) -> int | None:
+    inner = builder.steps[argument]
+    return builder.apply("logaddexp", builder.literal(0.0), *inner.args) if inner.op == "exp" else None
 
 
 def _other_argument(builder: Builder, index: int, op: str, argument: int) -> int | None:
@@ -295,4 +312,10 @@ def _other_argument(builder: Builder, index: int, op: str, argument: int) -> int
     return step.args[step.args[0] == argument] if step.op == op and argument in step.args else None
 
 
-_REWRITES: dict[str, Any] = {"where": _rewrite_where, "mul": _rewrite_mul, "div": _rewrite_div, "log": _rewrite_log}
+_REWRITES: dict[str, Any] = {
+    "where": _rewrite_where,
+    "mul": _rewrite_mul,
+    "div": _rewrite_div,
+    "log": _rewrite_log,
+    "log1p": _rewrite_log1p,
+}

@@ -6,6 +6,7 @@ axis of length 1 broadcasts, so actions (A, 1) and states (1, S) give an (A, S) 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
@@ -101,17 +102,18 @@ class TracedLoss(Loss):
         """The outputs of a graph derived from this loss, each (*its shape, problems, draws)."""
         rows, draws = table_shape(actions, states, params)
         inputs = self.inputs(states, params) | {ACTION: _draws_last(np.asarray(actions))}
-        results = [np.empty((*graph.steps[i].shape, rows, draws)) for i in graph.outputs]
-        across = min(draws, max(256, PIECE // graph.width))
-        down = max(1, PIECE // (across * graph.width))
+        shapes = [(*graph.steps[i].shape, rows, draws) for i in graph.outputs]
         with np.errstate(all="ignore"):
-            for row in range(0, rows, down):
-                for draw in range(0, draws, across):
-                    piece = (..., slice(row, row + down), slice(draw, draw + across))
-                    whole = down >= rows and across == draws
-                    part = inputs if whole else {key: _piece(inputs[key], piece) for key in graph.inputs}
-                    for result, value in zip(results, evaluate(graph, part, 2)):
-                        result[piece] = value
+            if rows * draws * graph.width <= 2 * PIECE:
+                fresh = [len(shapes) == 1 and graph.steps[i].elementwise for i in graph.outputs]
+                return [*map(_filled, evaluate(graph, inputs, 2), shapes, fresh)]
+            results, across = [*map(np.empty, shapes)], min(draws, max(256, PIECE // graph.width))
+            down = max(1, PIECE // (across * graph.width))
+            for row, draw in itertools.product(range(0, rows, down), range(0, draws, across)):
+                piece = (..., slice(row, row + down), slice(draw, draw + across))
+                part = {key: _piece(inputs[key], piece) for key in graph.inputs}
+                for result, value in zip(results, evaluate(graph, part, 2)):
+                    result[piece] = value
         return results
 
     def values(self, actions: Array, states: States, params: Params) -> Array:
@@ -124,9 +126,13 @@ class TracedLoss(Loss):
         return np.concatenate([part.reshape(-1, *part.shape[-2:]) for part in self.run(graph, actions, states, params)])
 
     def derivatives(self, actions: Array, states: States, params: Params, order: int) -> list[Array]:
-        if not self.shape:
-            return self.run(with_derivatives(self.graph, order), actions, states, params)
-        found, graph, size = [self.values(actions, states, params)], self.graph, math.prod(self.shape)
+        size = math.prod(self.shape)
+        if size <= 3:
+            flat = iter(self.run(with_derivatives(self.graph, order, self.shape), actions, states, params))
+            ranks = [np.moveaxis(np.array([*itertools.islice(flat, size**rank)]), 0, -1) for rank in range(order + 1)]
+            return [part.reshape(part.shape[:2] + self.shape * rank) for rank, part in enumerate(ranks)]
+        # A graph for each entry would take too long to build, so one graph takes the directions as inputs.
+        found, graph = [self.values(actions, states, params)], self.graph
         units = np.eye(size).reshape(size, *self.shape)
         for rank, direction in enumerate("uv"[:order], start=1):
             graph = differentiate(graph, direction)
@@ -139,11 +145,14 @@ class TracedLoss(Loss):
 
     def is_convex(self, states: States, params: Params, lower: Array, upper: Array, simplex: bool = False) -> bool:
         """Whether the loss is proven convex in the action between `lower` and `upper`, at each of these states."""
-        # Most proofs hold whatever the states are, and so need no pass over them.
-        prove = lambda read: is_convex(
-            self.graph, self.inputs(states if read else {}, params), lower, upper, read_states=read, simplex=simplex
-        )
-        return prove(False) or prove(True)
+
+        def prove(some: Any) -> bool:
+            inputs = self.inputs({} if some is None else some, params)
+            return is_convex(self.graph, inputs, lower, upper, read_states=some is not None, simplex=simplex)
+
+        # Most proofs hold whatever the states are, and most that fail already do on the first.
+        is_small = math.prod(leaves(states)[0].shape[:2]) <= 512
+        return prove(None) or ((is_small or prove(map_states(lambda leaf: leaf[:, :1], states))) and prove(states))
 
 
 class OptionLoss(Loss):
@@ -196,6 +205,11 @@ def _draws_last(array: Array) -> Array:
         return array if array.ndim == 2 else np.moveaxis(array, (0, 1), (-2, -1))
     with jax.enable_x64(True):
         return jnp.moveaxis(array.astype(np.float64), (0, 1), (-2, -1))  # type: ignore[return-value]
+
+
+def _filled(value: Any, shape: tuple[int, ...], is_fresh: bool) -> Array:
+    """An array of this shape that is the caller's own."""
+    return value if is_fresh and value.shape == shape else np.full(shape, value)
 
 
 def _piece(value: Any, piece: tuple[Any, ...]) -> Any:

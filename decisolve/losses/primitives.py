@@ -92,7 +92,15 @@ _log_ndtr: Any = _with_slope(
         )
     ),
 )
-_logcosh = _with_slope(lambda x: jnp.log(jnp.cosh(x)), lambda x, dx: dx * jnp.tanh(x))
+
+
+def logcosh(x: Any, log: Any = np.log, cosh: Any = np.cosh) -> Any:
+    """Past 700 cosh overflows, long after its log has become a straight line."""
+    held = x.clip(-700.0, 700.0)
+    return log(cosh(held)) + abs(x - held)
+
+
+_logcosh = _with_slope(lambda x: logcosh(jnp.asarray(x), jnp.log, jnp.cosh), lambda x, dx: dx * jnp.tanh(x))
 
 CURVES = {
     "abs": Curve(np.absolute, _abs, CONVEX, turn=0.0),
@@ -104,7 +112,7 @@ CURVES = {
     "xlogx": Curve(lambda x: scipy.special.xlogy(x, x), _xlogx, CONVEX, turn=1 / np.e, domain=(0.0, np.inf)),
     "cbrt": Curve(np.cbrt, jnp.cbrt, S_SHAPED),
     "cosh": Curve(np.cosh, jnp.cosh, CONVEX, turn=0.0),
-    "logcosh": Curve(lambda x: np.log(np.cosh(x)), _logcosh, CONVEX, turn=0.0),
+    "logcosh": Curve(logcosh, _logcosh, CONVEX, turn=0.0),
     "sinh": Curve(np.sinh, jnp.sinh, Z_SHAPED),
     "tanh": Curve(np.tanh, jnp.tanh, S_SHAPED),
     "asinh": Curve(np.arcsinh, jnp.arcsinh, S_SHAPED),

@@ -1,6 +1,9 @@
 """Derivatives of a graph in the action, by jax's automatic differentiation."""
 
-from functools import lru_cache
+import itertools
+import math
+from collections.abc import Sequence
+from functools import lru_cache, reduce
 from typing import Any
 
 import jax
@@ -48,17 +51,25 @@ def combine(*graphs: Graph) -> Graph:
 @lru_cache(CACHE_SIZE)
 def with_slopes(graph: Graph, shape: tuple[int, ...]) -> Graph:
     """The outputs of `graph`, followed by their slopes in each entry of an action of this shape."""
-    directions = range(int(np.prod(shape))) if shape else [None]
-    return combine(graph, *(differentiate(graph, direction) for direction in directions))
+    return combine(graph, *(differentiate(graph, side) for side in _sides(shape)))
 
 
 @lru_cache(CACHE_SIZE)
-def with_derivatives(graph: Graph, order: int) -> Graph:
-    """The outputs of `graph`, followed by their derivatives in a scalar action up to `order`."""
-    graphs = [graph]
-    for _ in range(order):
-        graphs.append(differentiate(graphs[-1]))
-    return combine(*graphs)
+def with_derivatives(graph: Graph, order: int, shape: tuple[int, ...] = ()) -> Graph:
+    """The outputs of `graph`, followed by every partial derivative of each order up to `order`, in C order."""
+    partials = (each for rank in range(order + 1) for each in itertools.product(_sides(shape), repeat=rank))
+    return combine(*(reduce(differentiate, sorted(sides) if shape else sides, graph) for sides in partials))
+
+
+@lru_cache(CACHE_SIZE)
+def with_bends(graph: Graph, shape: tuple[int, ...]) -> Graph:
+    """The outputs of `with_slopes`, followed by the second derivatives in each entry."""
+    bends = (differentiate(differentiate(graph, side), side) for side in _sides(shape))
+    return combine(with_slopes(graph, shape), *bends)
+
+
+def _sides(shape: tuple[int, ...]) -> Sequence[Any]:
+    return range(math.prod(shape)) if shape else [None]
 
 
 @jax.custom_vjp

@@ -1,55 +1,90 @@
 """Try every action: the options of a `Finite` space, or a small set of whole numbers."""
 
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from decisolve.arrays import Array
+from decisolve.blocks import map_blocks
 from decisolve.constraints.feasible import feasible_sets
-from decisolve.errors import DecisionError, Unbounded
-from decisolve.losses.loss import PIECE
-from decisolve.solvers.failures import no_finite_risk, no_minimum
+from decisolve.errors import Unbounded
+from decisolve.losses.loss import PIECE, NumberOptionLoss
+from decisolve.solvers.failures import no_finite_risk, no_minimum, undefined
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.solution import Solution
 from decisolve.spaces import Finite, Region
+
+_COUNTDOWN = np.arange(256, dtype=np.uint8)[::-1, None]
+
+
+class _Tally(NamedTuple):
+    """Means over the draws, with one row a problem."""
+
+    risks: Array  # of each option's loss
+    wins: Array  # of whether each option is the first with the least loss
+    least: Array  # of the least loss
+    magnitude: Array  # of its absolute value
 
 
 def compare_options(objective: Objective, region: Region, tol: float) -> Solution:
     """The risk of every option, and how often each is best."""
     assert isinstance(region.space, Finite)
     options, size = region.space.options, len(region.lower)
-    risks, shape = np.empty((size, len(options))), (objective.size, objective.count)
-    least, winner = np.full(shape, np.inf), np.zeros(shape, np.min_scalar_type(len(options)))
-    for index, (losses, risk) in enumerate(_each_option(objective, len(options))):
-        risks[:, index] = risk
-        # Indices only rise, so a maximum records the newest winner without a branch for each draw.
-        np.maximum(winner, (losses < least) * winner.dtype.type(index), out=winner)
-        np.fmin(least, losses, out=least)
-    for index in np.flatnonzero(np.isnan(risks).any(axis=0))[:1]:
-        raise DecisionError(
+    with np.errstate(all="ignore"):
+        found = _tally_in_pieces(objective, len(options))
+    risks, wins, least, magnitude = (np.broadcast_to(part, (size, *part.shape[1:])) for part in found)
+    for row, index in np.argwhere(np.isnan(risks))[:1]:
+        raise undefined(
+            objective.rows([row]),
+            np.array(float(index)),
             f"The loss of the option {options[index]!r} is NaN for some draw, or both +inf and -inf. Look for a log, "
-            "root or ratio outside its domain. To rule an option out, return np.inf."
+            "root or ratio outside its domain. To rule an option out, return np.inf.",
         )
     for index in np.flatnonzero((risks == -np.inf).any(axis=0))[:1]:
         raise Unbounded(f"The loss of the option {options[index]!r} is -inf for some draw. Make it finite.")
     if (risks.min(axis=1) == np.inf).any():
         raise Unbounded("Every option has an infinite risk. Add an option, or give a finite penalty instead of inf.")
     # The gap is 0, so the spread only sizes the rounding of a sum. The least loss gives that without another pass.
-    spread = np.broadcast_to(np.nan_to_num(objective.mean(np.abs(least)), posinf=0.0), size)
+    spread = np.nan_to_num(magnitude, posinf=0.0)
     best = _first_best(risks, np.abs(risks) + spread[:, None])
+    risk, prob_best = risks[np.arange(size), best], wins / wins.sum(axis=1, keepdims=True)
+    return Solution(best.astype(float), risk, risk, spread, "compared every option", risks, prob_best, least)
+
+
+def _tally_in_pieces(objective: Objective, options: int) -> _Tally:
+    """Pieces stay in the cache from one option to the next, and those of a single problem use every core."""
+    if objective.size > 1:
+        step = max(1, 2 * PIECE // objective.count)
+        parts = [_tally(objective.rows(slice(i, i + step)), options, 1) for i in range(0, objective.size, step)]
+        return _Tally(*map(np.concatenate, zip(*parts)))
+    together = isinstance(objective.loss, NumberOptionLoss)
+
+    def some_draws(some: slice) -> list[Array]:
+        part, mass = objective.draws(some)
+        return [mass * mean for mean in _tally(part, options, min(255, 2 * PIECE // part.count) if together else 1)]
+
+    cost = int(np.clip(options, 8, 256)) if together else 8
+    return _Tally(*map(sum, zip(*map_blocks(some_draws, objective.count, cost, parallel=objective.loss.traced))))
+
+
+def _tally(objective: Objective, options: int, step: int) -> _Tally:
+    """A single problem may compute its options a `step` at a time."""
+    risks, shape = np.empty((objective.size, options)), (objective.size, objective.count)
+    least, winner = np.full(shape, np.inf), np.zeros(shape, np.min_scalar_type(options))
+    for start in range(0, options, step):
+        stop = min(start + step, options)
+        losses, index = objective.losses(np.arange(start, stop, dtype=np.float64)), winner.dtype.type(stop - 1)
+        risks[:, start:stop] = objective.mean(losses).reshape(objective.size, -1)
+        if stop - start > 1:
+            table, losses = losses, np.fmin.reduce(losses)
+            index = index - ((table == losses).view(np.uint8) * _COUNTDOWN[-len(table) :]).max(axis=0)
+        # Indices only rise, so a maximum records the newest winner without a branch for each draw.
+        np.maximum(winner, (losses < least).view(np.uint8) * index, out=winner)
+        np.fmin(least, losses, out=least)
     weights = [None] * len(winner) if objective.weights is None else np.broadcast_to(objective.weights, shape)
-    wins = np.array([np.bincount(row, weight, len(options)) for row, weight in zip(winner, weights)])
-    prob_best = np.broadcast_to(wins / wins.sum(axis=1, keepdims=True), risks.shape)
-    risk = risks[np.arange(size), best]
-    return Solution(best.astype(float), risk, risk, spread, "compared every option", risks, prob_best)
-
-
-def _each_option(objective: Objective, count: int) -> Iterator[tuple[Array, Array]]:
-    """The losses and risks of each option. A single small problem computes several options at a time."""
-    step = max(1, PIECE // objective.count) if objective.size == 1 else 1
-    for start in range(0, count, step):
-        losses = objective.losses(np.arange(start, min(start + step, count), dtype=np.float64))
-        yield from zip(losses, objective.mean(losses)) if objective.size == 1 else [(losses, objective.mean(losses))]
+    wins = np.array([np.bincount(row, weight, options) for row, weight in zip(winner, weights)])
+    wins = wins / objective.count if objective.weights is None else wins
+    return _Tally(risks, wins, objective.mean(least), objective.mean(np.abs(least)))
 
 
 def count_integers(region: Region) -> float:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from decisolve.arrays import Array
+from decisolve.arrays import Array, Params, States
 from decisolve.errors import DecisionError, Unbounded
 from decisolve.solvers.objective import Objective
 
@@ -23,7 +23,23 @@ def no_finite_risk(objective: Objective, tried: Array) -> DecisionError:
             "Every action that was tried has an infinite risk: the loss is +inf, or overflows, for some draw. "
             "Widen the actions, or give a finite penalty instead."
         )
-    return DecisionError(
+    return undefined(
+        objective,
+        tried[len(tried) // 2],
         "The loss is NaN for some draw at every action that was tried. Look for a log, root or ratio of a value "
-        "outside its domain; if the loss holds only for some actions, give their bounds."
+        "outside its domain; if the loss holds only for some actions, give their bounds.",
     )
+
+
+class UndefinedLoss(DecisionError):
+    """The loss is NaN. `example` is an action, a state and params at which it is."""
+
+    example: tuple[Array, States, Params]
+
+
+def undefined(objective: Objective, action: Array, message: str) -> UndefinedLoss:
+    """The error for a single problem whose risk is NaN at `action`."""
+    error, counts = UndefinedLoss(message), True if objective.weights is None else objective.weights > 0
+    first = int((np.isnan(objective.losses(action[None])) & counts).argmax())
+    error.example = action, objective.draws(slice(first, first + 1))[0].states, objective.params
+    return error

@@ -66,8 +66,9 @@ def scan_intervals(charges: Charges, objective: Objective, region: Region, tol: 
         order = np.argsort(draws, axis=1)
         draws, weights = np.take_along_axis(draws, order, 1), np.take_along_axis(weights, order, 1)
         before = np.pad(np.cumsum(weights, axis=1), ((0, 0), (1, 0)))
+    # No best interval spans a gap that costs more than missing everything. Capping those keeps far draws' digits.
+    offsets = np.cumsum(np.minimum(width * np.diff(draws, prepend=draws[:, :1]), 2 * (below + above)), axis=1)
     # Among tied draws only the first is a true left end and the last a true right end; the rest are overcharged.
-    offsets = width * (draws - draws[:, draws.shape[1] // 2, None])
     left, right = (
         np.where((draws >= lower[:, end, None]) & (draws <= upper[:, end, None]), cost, np.inf)
         for end, cost in enumerate((below * before[:, :-1] - offsets, above * (1 - before[:, 1:]) + offsets))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from decisolve.arrays import Array, Params, States, leaves, map_states, take_rows
 from decisolve.blocks import BLOCK_NUMBERS, checkpoint
+from decisolve.losses.analysis.features import split_features
 from decisolve.losses.analysis.meeting import meeting_point
 from decisolve.losses.compiling import aligned_empty, call_compiled, padded_size
 from decisolve.losses.evaluation import evaluate
@@ -62,6 +63,22 @@ class Objective:
         pick = lambda array: take_rows(np.asarray(array), rows)
         weights = None if self.weights is None else pick(self.weights)
         return Objective(self.loss, map_states(pick, self.states), weights, map_states(pick, self.params))
+
+    def draws(self, some: slice) -> tuple[Objective, float]:
+        """Some of the draws of a single problem, and their weight. One of no weight keeps its zeros."""
+        part = replace(self, states=map_states(lambda leaf: leaf[:, some], self.states))
+        if self.weights is None:
+            return part, part.count / self.count
+        mass = float(self.weights[:, some].sum())
+        return replace(part, weights=self.weights[:, some] / (mass or 1.0)), mass
+
+    def on_features(self) -> Objective:
+        """The same risks, with what depends on the state alone computed once, and taking its place."""
+        loss = self.traced
+        features, rest = split_features(loss.graph)
+        found = loss.run(features, np.zeros((1, 1)), self.states, self.params)
+        states = {str(i): np.moveaxis(value, (-2, -1), (0, 1)) for i, value in enumerate(found)} or self.states
+        return Objective(TracedLoss(rest, loss.constants, loss.shape), states, self.weights, self.params)
 
     def losses(self, actions: Array) -> Array:
         """The (problems, draws) losses of one action a problem."""

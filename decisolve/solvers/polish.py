@@ -25,7 +25,7 @@ def polish(objective: Objective, region: Region, actions: Array, feasible: Feasi
     if isinstance(region.space, Integers):
         _step_to_neighbours(best)
         return best.actions
-    for _ in range(3 if loss.shape else 1):
+    for _ in range(3 if loss.shape and loss.has_kinks else 1):
         before = best.risks
         if loss.shape and curved:
             _newton(best)
@@ -141,5 +141,7 @@ def _newton(best: _Best) -> None:
             if not crossed.any():
                 break
             held.append(int(np.where(crossed, room / (rows @ move), np.inf).argmin()))
-        if not best.offer((point + move).reshape(best.actions.shape), allowance=1):
+        # The next step would be about the square of this one.
+        is_last = (np.abs(move) <= 1e-5 * np.minimum(objective.location[1], np.abs(point))).all()
+        if not best.offer((point + move).reshape(best.actions.shape), allowance=1) or is_last:
             return

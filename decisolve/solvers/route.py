@@ -10,15 +10,14 @@ import numpy as np
 from decisolve.constraints.feasible import feasible_sets
 from decisolve.losses.analysis.pieces import has_pieces
 from decisolve.losses.analysis.symmetries import split_offset
-from decisolve.losses.loss import TracedLoss
 from decisolve.solvers.branching.branch_and_bound import MAX_DIMENSIONS, branch_and_bound
+from decisolve.solvers.chords.search import search_chords
 from decisolve.solvers.convex.cutting_planes import solve_convex_vector
 from decisolve.solvers.convex.entrywise import solve_entrywise, splits_by_entry
 from decisolve.solvers.enumeration import compare_options, count_integers, enumerate_integers
 from decisolve.solvers.global_search import search_globally
 from decisolve.solvers.interval_scan import read_charges, scan_intervals
 from decisolve.solvers.objective import Objective
-from decisolve.solvers.scalar.chords import search_chords
 from decisolve.solvers.scalar.descent import solve_convex_scalar
 from decisolve.solvers.scalar.line_search import search_line
 from decisolve.solvers.scalar.sweep import MAX_SWEPT_DRAWS, sweep
@@ -29,10 +28,25 @@ Method = Callable[[Objective, Region, float], Solution]
 
 
 def solve(objective: Objective, region: Region, tol: float) -> Solution:
-    """Minimise each risk over its region. A problem that one method leaves unproven goes on to the next."""
-    if region.space.constraints and objective.loss.traced and not objective.is_convex(region):
+    """Minimise each risk over its region."""
+    space = region.space
+    if isinstance(space, Finite):
+        return compare_options(objective, region, tol)
+    if isinstance(space, Integers) and _can_enumerate(objective, region):
+        return enumerate_integers(objective, region, tol)
+    if not objective.loss.traced:
+        return (search_globally if space.shape or region.constrained else search_line)(objective, region, tol)
+    if isinstance(space, Intervals) and (charges := read_charges(objective)):
+        return scan_intervals(charges, objective, region, tol)
+    return _without_offset(_solve_traced, objective, region, tol)
+
+
+def _solve_traced(objective: Objective, region: Region, tol: float) -> Solution:
+    """A problem that one method leaves unproven goes on to the next."""
+    if not (convex := objective.is_convex(region)) and region.space.constraints:
         region = _tightened(region)
-    first, *others = _methods(objective, region)
+        convex = objective.is_convex(region)
+    first, *others = _methods(objective, region, convex)
     solution = first(objective, region, tol)
     for method in others:
         if not len(left := np.flatnonzero(~solution.certified(tol))):
@@ -41,31 +55,21 @@ def solve(objective: Objective, region: Region, tol: float) -> Solution:
     return solution
 
 
-def _methods(objective: Objective, region: Region) -> list[Method]:
+def _methods(objective: Objective, region: Region, convex: bool) -> list[Method]:
     """The methods that apply, the quickest first."""
-    space, loss = region.space, objective.loss
-    is_scalar = not space.shape and not region.constrained
-    if isinstance(space, Finite):
-        return [compare_options]
-    if isinstance(space, Integers) and _can_enumerate(objective, region):
-        return [enumerate_integers]
-    if not isinstance(loss, TracedLoss):
-        return [search_line if is_scalar else search_globally]
-    if isinstance(space, Intervals) and (charges := read_charges(objective)):
-        return [partial(scan_intervals, charges)]
-    methods: list[Method] = []
+    space, is_small = region.space, math.prod(region.space.shape) <= MAX_DIMENSIONS
+    is_box = not region.constrained and not isinstance(space, Intervals)
+    is_scalar = is_box and not space.shape
     is_line = is_scalar and isinstance(space, Reals)
-    if objective.is_convex(region):
-        methods.append(solve_convex_scalar if is_scalar else partial(_without_offset, solve_convex_vector))
-    elif is_line and not loss.has_kinks:
-        methods.append(partial(_without_offset, search_chords))
-    elif space.shape and not isinstance(space, Intervals) and splits_by_entry(objective, region):
-        methods.append(partial(_without_offset, partial(solve_entrywise, branch_and_bound)))
-    if is_line and has_pieces(loss.graph) and objective.count <= MAX_SWEPT_DRAWS:
-        methods.append(partial(_without_offset, sweep))
-    if math.prod(space.shape) <= MAX_DIMENSIONS:
-        methods.append(partial(_without_offset, branch_and_bound))
-    return methods or [partial(_without_offset, search_globally)]
+    applies: dict[Method, bool] = {
+        solve_convex_scalar: convex and is_scalar,
+        solve_convex_vector: convex and not is_scalar,
+        partial(solve_entrywise, solve): not convex and is_box and not is_scalar and splits_by_entry(objective, region),
+        sweep: is_line and has_pieces(objective.traced.graph) and objective.count <= MAX_SWEPT_DRAWS,
+        search_chords: not convex and is_box and is_small,
+        branch_and_bound: is_small,
+    }
+    return [method for method in applies if applies[method]] or [search_globally]
 
 
 def _can_enumerate(objective: Objective, region: Region) -> bool:
@@ -84,7 +88,9 @@ def _tightened(region: Region) -> Region:
 
 def _without_offset(method: Method, objective: Objective, region: Region, tol: float) -> Solution:
     core, offset = split_offset(objective.traced)
-    found = method(objective if core is objective.loss else replace(objective, loss=core), region, tol)
+    if core is objective.loss:
+        return method(objective, region, tol)
+    found = method(replace(objective, loss=core), region, tol)
     # The gap is carried over, not the bound: a large offset would round the two ends apart.
     with np.errstate(all="ignore"):
         risk = np.where(found.risk > -np.inf, found.risk + offset, np.inf)

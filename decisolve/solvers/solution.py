@@ -21,6 +21,7 @@ class Solution:
         method: The route taken, in words.
         risks: In a `Finite` space, the (problems, options) risk of every option.
         prob_best: In a `Finite` space, the weight of the draws at which each option has the least loss.
+        informed_risk: In a `Finite` space, the mean over the draws of that least loss.
     """
 
     action: Array
@@ -30,6 +31,7 @@ class Solution:
     method: str
     risks: Array | None = None
     prob_best: Array | None = None
+    informed_risk: Array | None = None
 
     def certified(self, tol: float, error: Array | float = 0.0) -> Array:
         """Where the gap, and the `error` of any integration, are within `tol` times the spread."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.losses.analysis.piecewise import UNKNOWN, as_curve, prove_curve, prove_quadratic
+from decisolve.losses.analysis.convex_parts import UNKNOWN, as_curve, prove_curve, prove_quadratic
 from decisolve.losses.analysis.ranges import Range, step_ranges
 from decisolve.losses.analysis.switches import is_polynomial
 from decisolve.losses.evaluation import Inputs, evaluate, with_batch_axes

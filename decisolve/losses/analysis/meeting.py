@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from decisolve.losses.analysis.switches import is_polynomial
-from decisolve.losses.graph import ACTION, CACHE_SIZE, Builder, Graph
+from decisolve.losses.graph import ACTION, CACHE_SIZE, STATE, Builder, Graph
 from decisolve.losses.primitives import COMPARISONS
 from decisolve.losses.slopes import with_slopes
 
@@ -19,7 +19,8 @@ def meeting_point(graph: Graph) -> Graph | None:
     is_difference = step.op in ("add", "sub", "max", "min", *COMPARISONS) and graph.on_state[index]
     if graph.inputs.get(ACTION) != () or step.shape or not is_difference:
         return None
-    is_plain = step.op != "add" and all(graph.steps[i].op == "input" for i in step.args)
+    has_one_state = sum(key.startswith(STATE) for key in graph.inputs) == 1
+    is_plain = has_one_state and step.op != "add" and all(graph.steps[i].op == "input" for i in step.args)
     if is_plain or not all(is_polynomial(graph, i, 1) for i in step.args):
         return None
     builder = Builder()

@@ -36,10 +36,16 @@ class Range(NamedTuple):
         return self.lo is self.hi
 
 
+_PLAIN = Range(0.0, 0.0)
+
+
 def either(*flags: Any) -> Any:
     """The `or` of flags."""
-    live = [flag for flag in flags if flag is not False]
-    return reduce(lambda p, q: p | q, live) if live else False
+    found: Any = False
+    for flag in flags:
+        if flag is not False:
+            found = flag if found is False else found | flag
+    return found
 
 
 def step_ranges(graph: Graph, inputs: Inputs, depth: int, backend: Backend = NUMPY) -> list[Range]:
@@ -51,7 +57,7 @@ def step_ranges(graph: Graph, inputs: Inputs, depth: int, backend: Backend = NUM
         if step.op == "input":
             value = inputs[step.param]
             found.append(value if isinstance(value, Range) else Range(value, value))
-        elif all(arg.is_point for arg in args):
+        elif all([arg.lo is arg.hi for arg in args]):
             value = run_step(graph, step, [arg.lo for arg in args], depth, backend)
             may_fail = _may_fail(step) or any(arg.holes is not False for arg in args)
             void = backend.xp.isnan(value) if may_fail else False
@@ -85,7 +91,8 @@ class _Rules:
             own = Range(*(self.ops[step.op](p, q) for p, q in zip(args[0][:2], args[1][:2])))
         else:
             own = getattr(self, step.op)(*args, *([] if step.param is None else [step.param]))
-        jumps, holes, void = (either(*flags) for flags in zip(*(part[2:] for part in (own, *args))))
+        p, q = args[0], args[-1] if len(args) > 1 else _PLAIN
+        jumps, holes, void = map(either, own[2:], p[2:], q[2:])
         # A step whose range is one value is constant in the box, whatever went into it.
         return Range(own.lo, own.hi, jumps if jumps is False else jumps & (own.lo < own.hi), holes, void)
 
@@ -94,7 +101,12 @@ class _Rules:
             args, step = [self.elementwise(Step("mul", (), ()), args)], step._replace(op="sum")
 
         def run(parts: list[Any]) -> Any:
-            full = [self.xp.broadcast_arrays(part, arg.lo, arg.hi)[0] for part, arg in zip(parts, args)]
+            full = [
+                part
+                if np.shape(part) == np.shape(arg.lo) == np.shape(arg.hi)
+                else self.xp.broadcast_arrays(part, *arg[:2])[0]
+                for part, arg in zip(parts, args)
+            ]
             return run_step(graph, step, full, depth, self.backend)
 
         lo, hi, *flags = (list(parts) for parts in zip(*args))
@@ -103,10 +115,14 @@ class _Rules:
 
     def settle(self, lo: Any, hi: Any) -> Range:
         # An end is inf - inf only if a term is infinite throughout the box, and then so is the sum unless it is NaN.
+        if self.backend is NUMPY:
+            return Range(np.fmin(lo, INF), np.fmax(hi, -INF))
         return Range(self.xp.where(lo != lo, INF, lo), self.xp.where(hi != hi, -INF, hi))
 
     def hull(self, corners: list[Any]) -> Range:
         # A corner is NaN at 0 * inf, 0 / 0 or inf / inf. The other corners cover the infinite side of it.
+        if self.backend is NUMPY and not np.isnan(least := reduce(np.minimum, corners)).any():
+            return Range(least, reduce(np.maximum, corners))
         corners = [self.xp.where(corner != corner, 0.0, corner) for corner in corners]
         return Range(reduce(self.lesser, corners), reduce(self.greater, corners))
 

@@ -6,7 +6,7 @@ of the box; the plain range is what holds across a jump, and on a box without en
 """
 
 import math
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,10 +76,7 @@ def lower_bounds(boxes: Boxes, middles: Array, found: Estimates, linear: tuple[A
 
 def _estimate(row: Row, static: tuple[Graph, tuple[int, ...]], *numbers: Any) -> list[Any]:
     (graph, shape), size = static, math.prod(static[1])
-
-    def action(entries: Any) -> Any:
-        return row.backend.xp.stack(entries).reshape(shape + (np.shape(entries[0]) or (1,))) if shape else entries[0]
-
+    action = partial(row.action, shape)
     los, his, middles = numbers[:size], numbers[size : 2 * size], numbers[2 * size :]
     box, widths = Range(action(los), action(his)), [hi - lo for lo, hi in zip(los, his)]
     # A loss made only of steps has no slope, and most of the work falls away.

@@ -1,7 +1,9 @@
 """The view of one problem that a kernel is written against, so that one piece of code runs in NumPy and compiled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from decisolve.losses.evaluation import JAX, Backend, evaluate
 from decisolve.losses.graph import ACTION, Graph
@@ -41,6 +43,10 @@ class Row(NamedTuple):
     where: Callable[..., Any]
     loop: Callable[..., Any]
     when: Callable[..., Any]
+
+    def action(self, shape: tuple[int, ...], entries: Sequence[Any]) -> Any:
+        """The action of this shape whose entries are some of a line's numbers."""
+        return self.backend.xp.stack(entries).reshape(shape + (np.shape(entries[0]) or (1,))) if shape else entries[0]
 
     def evaluate(self, graph: Graph, action: Any) -> list[Any]:
         """The outputs of `graph` at each draw."""

@@ -25,7 +25,7 @@ class Runner(Protocol):
         """One line of results for each of `problems`, given its line of `numbers`."""
 
 
-def runner_for(objective: Objective, size: int, most_in_numpy: int) -> Runner:
+def runner_for(objective: Objective, size: int, most_in_numpy: float) -> Runner:
     """The runner for `size` problems. The choice rests on the size alone, so the same input gives the same output."""
     numbers = size * (objective.count * objective.traced.graph.width + 20)
     if numbers <= most_in_numpy and not objective.resident:
