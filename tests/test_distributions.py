@@ -96,6 +96,17 @@ def test_the_mass_of_a_density_is_found(density, mean, variance):
     assert_moments(density, mean, variance)
 
 
+@pytest.mark.parametrize(("mu", "sigma"), [(1.2345678, 1e-9), (-37.123456, 1e-6), (math.pi, 1e-7)])
+def test_a_spike_at_a_number_that_the_density_holds_is_found(mu, sigma):
+    spike = stats.norm(mu, sigma)
+    assert_moments(ds.Density(lambda x: np.log(spike.pdf(x) + stats.norm.pdf(x))), mu / 2, 0.5 + mu**2 / 4)
+
+
+def test_a_spike_at_a_computed_place_is_found_from_near():
+    log_density = lambda x: np.log(stats.norm.pdf(x, math.sqrt(2), 1e-8) + stats.norm.pdf(x))
+    assert_moments(ds.Density(log_density, near=[math.sqrt(2)]), 0.5**0.5, 1)
+
+
 def test_a_density_has_the_quantiles_of_its_family():
     found, exact = read_distribution(ds.Density(lambda x: 2 * np.log(x) - x, lower=0)), stats.gamma(3)
     levels = np.array([[1e-6, 0.3, 0.9]])

@@ -147,6 +147,12 @@ def test_options():
     np.testing.assert_allclose(decision.risks, [1, 10 * NORMAL.cdf(-1.7), 5], rtol=1e-9)
 
 
+def test_options_whose_losses_are_all_but_sure_and_tied():
+    decision = ds.bayes_action(lambda a, x: 1 - max(1 - (a - x) ** 2, 0) ** 3, NORMAL, [7.5, -7.5, 9.0])
+    assert decision.action == 7.5
+    assert decision.certified
+
+
 def test_a_black_box_may_index_by_a_discrete_state():
     costs = [5.0, 1.0, 2.0, 9.0]
     risk = ds.posterior_risk(lambda a, x: a * costs[x], stats.binom(3, 0.5), 2.0)
@@ -157,38 +163,6 @@ def test_a_narrow_window_and_a_rare_event_are_not_stepped_over():
     window = ds.posterior_risk(lambda a, x: (a - x) ** 2 < 1e-8, NORMAL, 0.3)
     assert window == pytest.approx(2e-4 * NORMAL.pdf(0.3), rel=1e-8)
     assert ds.posterior_risk(lambda a, x: x > a, NORMAL, 9.0) == pytest.approx(NORMAL.sf(9), rel=1e-8, abs=0)
-
-
-@pytest.mark.parametrize(
-    ("loss", "posterior"),
-    [
-        (ds.losses.squared, stats.cauchy()),
-        (ds.losses.absolute, stats.cauchy()),
-        (ds.losses.squared, stats.t(2)),
-        (ds.losses.squared, stats.zipf(2.5)),
-        (ds.losses.linex(1), stats.t(3)),
-        (ds.losses.linex(0.1), stats.t(30)),
-        (ds.losses.linex(1), stats.t(5, 10, 3)),
-        (ds.losses.linex(1), stats.t(1000)),
-        (ds.losses.linex(-1), stats.t(1.15)),
-        (ds.losses.linex(-1), stats.pareto(1.05)),
-        (ds.losses.linex(-2), stats.expon()),
-        (ds.losses.linex(-1), stats.lognorm(0.5)),
-        (ds.losses.linex(-1), stats.lognorm(2)),
-    ],
-)
-def test_a_divergent_risk_is_unbounded(loss, posterior):
-    with pytest.raises(ds.Unbounded):
-        ds.bayes_action(loss, posterior)
-    with pytest.raises(ds.Unbounded):
-        ds.posterior_risk(loss, posterior, 0.0)
-
-
-@pytest.mark.parametrize("loss", [lambda a, x: x > a, lambda a, x: max(x - a, 0), lambda a, x: np.inf if x > a else a])
-def test_an_endless_tail_cannot_be_left_behind(loss):
-    with pytest.raises(ds.Unbounded):
-        ds.bayes_action(loss, NORMAL)
-    assert ds.bayes_action(loss, stats.uniform()).action >= 1 - 1e-9
 
 
 def test_a_loss_that_stops_depending_on_the_action_has_a_minimum():
@@ -214,6 +188,7 @@ def test_constrained_actions():
     decision = ds.bayes_action(lambda a, x: abs(a[0] - x) > 0.1, stats.norm(0.4, 0.2), ds.Simplex(2))
     np.testing.assert_allclose([*decision.action, decision.risk], [0.4, 0.6, 2 * NORMAL.sf(0.5)], atol=2e-7)
     assert decision.lower_bound <= 2 * NORMAL.sf(0.5)
+    assert decision.certified
 
 
 def test_the_chance_that_each_option_is_best():

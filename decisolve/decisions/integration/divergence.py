@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -72,13 +73,16 @@ def lone_finite_action(
     actions = _cancelling(true_risk, region, near, poles)
     if actions is None:
         return None
-    integral, alone = true_risk.integral(actions), not (region.space.shape or region.constrained)
-    step = 1.0 if isinstance(region.space, Integers) else 1e-6 * true_risk.mesh.frame.span
-    for beside in (actions - step, actions + step) if alone else ():
-        outside, found = (beside < region.lower) | (beside > region.upper), true_risk.integral(beside)
-        worse = (Divergence.of(true_risk, beside, found).sign > 0) | (~found.diverges & (found.value >= integral.value))
-        alone &= bool((outside | worse).all())
-    if not alone:
+    integral, whole = true_risk.integral(actions), isinstance(region.space, Integers)
+
+    def is_wall(sign: int) -> Array:
+        """Whether the risk rises on that side. Right beside the action, a pole is too faint to be seen."""
+        near, far = (actions + sign * (1.0 if whole else share * true_risk.mesh.frame.span) for share in (1e-7, 1e-3))
+        at_near, at_far = true_risk.integral(near), replace(true_risk.integral(far), pole=poles)
+        rises = ~at_near.diverges & (at_near.value >= integral.value)
+        return (near < region.lower) | (near > region.upper) | rises | (Divergence.of(true_risk, far, at_far).sign > 0)
+
+    if region.space.shape or region.constrained or not (is_wall(-1) & is_wall(1)).all():
         raise DecisionError(
             f"The expected loss is finite at the action {np.array2string(actions[0], precision=6, threshold=6)}, but "
             "infinite or beyond float64 at others that the search needs. Keep any divisor away from 0, use a loss "

@@ -11,18 +11,19 @@ import numpy as np
 
 from decisolve.arrays import Array, Params
 from decisolve.decisions.integration.divergence import Divergence
+from decisolve.decisions.integration.level_intervals import solve_by_level
 from decisolve.decisions.integration.options import best_option, of_option
 from decisolve.decisions.integration.refinement import Refinement
 from decisolve.decisions.integration.tilting import tilted
 from decisolve.decisions.integration.true_risk import TrueRisk, defined
-from decisolve.losses.analysis.symmetries import split_offset
+from decisolve.losses.analysis.symmetries import period, split_offset
 from decisolve.losses.loss import TracedLoss
 from decisolve.losses.reading import agrees
 from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.distributions.mesh import Mesh
 from decisolve.posteriors.distributions.panels import ORDER
 from decisolve.solvers.solution import Solution
-from decisolve.spaces import Finite, Region, Space
+from decisolve.spaces import Finite, Reals, Region, Space
 
 _MAX_NODES = 2**21
 # A discrete distribution is summed term by term if this many values hold nearly all of its mass.
@@ -96,7 +97,17 @@ def _best_action(true_risk: TrueRisk, region: Region, tol: float) -> tuple[Solut
     """A constant added to the loss is set aside meanwhile, so that it does not blunt the integration."""
     loss, offset = split_offset(true_risk.loss) if isinstance(true_risk.loss, TracedLoss) else (true_risk.loss, 0.0)
     center = true_risk.mesh.frame.center.reshape(-1, *(1 for _ in region.space.shape))
+    if isinstance(loss, TracedLoss) and isinstance(region.space, Reals) and not (loss.shape or region.constrained):
+        region = _one_period(region, center, period(loss))
     true_risk = tilted(replace(true_risk, loss=loss), np.clip(center, region.lower, region.upper))
-    found, error = Refinement(true_risk, region, tol).run()
+    found, error = solve_by_level(true_risk, region) or Refinement(true_risk, region, tol).run()
     risk = found.risk + offset
     return replace(found, risk=risk, lower_bound=risk - (found.risk - found.lower_bound)), error
+
+
+def _one_period(region: Region, center: Array, length: float) -> Region:
+    """A loss that repeats takes all its values within one period, which is put around the center if it can be."""
+    if length == np.inf:
+        return region
+    start = np.maximum(region.lower, np.minimum(center - length / 2, region.upper - length))
+    return replace(region, lower=start, upper=np.minimum(region.upper, start + length))

@@ -31,12 +31,8 @@ class Landscape:
 
     def __call__(self, rows: Array, points: Array) -> Array:
         """The risks (r, k) at points (r, k, d); inf for an interval whose ends are in the wrong order."""
-        risks = self.anywhere(rows, points)
+        risks = self.true_risk.risks(rows, points.reshape(points.shape[:2] + self.space.shape))
         return np.where(points[..., 0] > points[..., -1], np.inf, risks) if self.ordered else risks
-
-    def anywhere(self, rows: Array, points: Array) -> Array:
-        """The risks, whether or not the points are feasible."""
-        return self.true_risk.risks(rows, points.reshape(points.shape[:2] + self.space.shape))
 
     def allowed(self, rows: Array, points: Array) -> Array:
         """The nearest points (r, k, d) within the bounds."""
@@ -48,6 +44,14 @@ class Landscape:
             return np.array([self.feasible[row].project(point).ravel() for row, point in zip(rows, points)])
         points = np.c_[points.min(axis=1), points[:, 1]] if self.ordered else points
         return self.allowed(rows, points[:, None])[:, 0]
+
+    def units(self, actions: Array) -> Array:
+        """A guess at the stretch that matters for each entry of (problems, d) actions: a state's, if it is like one."""
+        frame, sizes = self.true_risk.mesh.frame, np.abs(actions)
+        center, span = frame.center[:, None], frame.span[:, None]
+        like_state = (np.minimum(sizes, np.abs(actions - center)) < 30 * span) & ((sizes > 1e-3 * span) | (sizes == 0))
+        lower, upper = self.box()
+        return np.minimum(np.where(like_state, span, sizes), np.maximum(upper - lower, 1e-300))
 
     def box(self) -> tuple[Array, Array]:
         """The tightest known bounds (problems, d) on a feasible action."""

@@ -7,12 +7,30 @@ for width over that for a miss, so the ends are among the edges of that level se
 import numpy as np
 
 from decisolve.arrays import Array
+from decisolve.decisions.integration.true_risk import TrueRisk, reach_of
 from decisolve.decisions.sets.density_profile import Profile
 from decisolve.posteriors.distributions.distribution import Distribution
-from decisolve.spaces import Region
+from decisolve.solvers.interval_scan import read_charges
+from decisolve.solvers.solution import Solution
+from decisolve.spaces import Intervals, Region
 
 
-def best_intervals(distribution: Distribution, levels: Array, region: Region) -> Array:
+def solve_by_level(true_risk: TrueRisk, region: Region) -> tuple[Solution, Array] | None:
+    """The solution and the error of its risks, if the problems are of this kind."""
+    if not (isinstance(region.space, Intervals) and true_risk.loss.traced) or true_risk.distribution.discrete:
+        return None
+    charges = read_charges(true_risk.on_nodes(true_risk.mesh, reach_of(true_risk.mesh, true_risk.mesh.masses, 0.1)))
+    if charges is None or (charges.below != charges.above).any() or not (np.array(charges) > 0).all():
+        return None
+    actions = _best_intervals(true_risk.distribution, charges.width / charges.below, region)
+    integral = true_risk.integral(actions)
+    # An empty interval always misses, so its loss has no spread.
+    spread = np.where(actions[:, 0] < actions[:, 1], np.maximum(integral.spread, 1e-8 * charges.below), charges.below)
+    method = "compared the intervals whose ends are at the density's level"
+    return Solution(actions, integral.value, integral.value, spread, method), integral.error
+
+
+def _best_intervals(distribution: Distribution, levels: Array, region: Region) -> Array:
     """(problems, 2): the intervals with the most mass less `levels` times their width. An empty one is at the mode."""
     profile, each = Profile(distribution), np.arange(distribution.size)
     levels = np.broadcast_to(levels, len(each))

@@ -62,14 +62,14 @@ def _integrated(true_risk: TrueRisk, action: Array) -> tuple[list[Array], Except
     integral = true_risk.integral(action)
     found = Divergence.of(true_risk, action, integral)
     if not found.error:
-        return [integral.value, integral.error, integral.spread], None
+        return [integral.value, integral.error, true_risk.spread(integral)], None
     # A risk that overflows is as surely out of the running as one that is infinite.
     mesh, values = integral.panels
     out = (found.sign > 0) | ((found.sign == 0) & (mesh.total((mesh.weights * values).sum(axis=1)) > HUGE))
     if (found.fails & ~out).any():
         raise found.error
     risks = np.where(found.fails, np.inf, integral.value)
-    return [risks, integral.error, integral.spread], found.error
+    return [risks, integral.error, true_risk.spread(integral)], found.error
 
 
 def _chances(true_risk: TrueRisk, options: Array) -> Array:

@@ -11,6 +11,7 @@ from decisolve.arrays import Array
 
 # The points along each axis, by the number of axes.
 _POINTS = {1: 9, 2: 7, 3: 5}
+_FINE_POINTS = {1: 2049, 2: 65, 3: 17}
 
 
 class Patches:
@@ -27,6 +28,8 @@ class Patches:
         self._line = (1 + chebyshev.chebpts2(count)) / 2
         self.shares, self._net = (self._grid(line) for line in (self._line, np.linspace(0, 1, count)))
         self._to_chebyshev = np.linalg.inv(self._basis(self._line))
+        fine = np.linspace(0, 1, _FINE_POINTS[axes])
+        self._fine, self._to_fine = self._grid(fine), self._basis(fine) @ self._to_chebyshev
         powers, line = np.arange(count), self._line[:, None]
         self._to_bernstein = np.linalg.inv(comb(count - 1, powers) * line**powers * (1 - line) ** powers[::-1])
 
@@ -43,9 +46,7 @@ class Patches:
 
         A polynomial is a weighted mean of its Bernstein coefficients. `rows` is (boxes, constraints, axes).
         """
-        for axis in range(len(self.shape)):
-            patches = _along(axis, self._to_bernstein, patches)
-        net = patches.reshape(len(patches), -1)
+        net = self._transformed(self._to_bernstein, patches)
         bound = net.min(axis=1)
         for row, over in zip(rows.swapaxes(0, 1), excess.T):
             # Adding any multiple of a constraint keeps the bound valid. One that cancels a slope keeps it tight.
@@ -54,12 +55,22 @@ class Patches:
                 bound = np.fmax(bound, (net + multiple[:, None] * broken).min(axis=1))
         return bound
 
+    def lowest(self, patches: Array) -> tuple[Array, Array]:
+        """The least value of each polynomial on a fine grid, and the shares (boxes, axes) at which that lies."""
+        values = self._transformed(self._to_fine, patches)
+        return values.min(axis=1), self._fine[values.argmin(axis=1)]
+
     def within(self, patches: Array, start: Array, stop: Array) -> Array:
         """The same polynomials on the parts of their boxes between the shares `start` and `stop` (boxes, axes)."""
         for axis, (low, high) in enumerate(zip(start.T, stop.T)):
             line = low[:, None] + (high - low)[:, None] * self._line
             patches = _along(axis, self._basis(line) @ self._to_chebyshev, patches)
         return patches
+
+    def _transformed(self, matrix: Array, patches: Array) -> Array:
+        for axis in range(len(self.shape)):
+            patches = _along(axis, matrix, patches)
+        return patches.reshape(len(patches), -1)
 
     def _basis(self, line: Array) -> Array:
         return chebyshev.chebvander(2 * line - 1, self.shape[0] - 1)

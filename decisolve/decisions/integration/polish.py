@@ -21,27 +21,20 @@ _LONGEST = 1000.0
 _LADDER = np.r_[-(4.0 ** np.arange(16, -1, -1)), 0.0, 4.0 ** np.arange(17)]
 
 
-def polish(landscape: Landscape, rows: Array, actions: Array, risks: Array) -> tuple[Array, Array, Array]:
-    """Improve flat `actions` (r, d) of known `risks` to the nearest optimum.
-
-    Returns:
-        The actions, their risks, and for each entry a distance over which the risk changes by a few per cent.
-    """
+def polish(landscape: Landscape, rows: Array, actions: Array, risks: Array) -> tuple[Array, Array]:
+    """Improve flat `actions` (r, d) of known `risks` to the nearest optimum."""
     actions, risks, span = actions.copy(), risks.copy(), landscape.true_risk.mesh.frame.span[rows, None]
     steps = np.ones_like(actions) * (1.0 if landscape.whole else 1e-4 * span)
-    units = np.ones_like(actions) * np.maximum(span / 8, landscape.whole)
     (todo,) = np.nonzero(np.isfinite(risks))
     if landscape.feasible:
-        units = np.clip(np.subtract(*landscape.box()[::-1])[rows], 1e-300, 8 * units)
         for row in () if landscape.whole else todo:
-            actions[row], risks[row] = _follow_slopes(landscape, rows[[row]], actions[row], risks[row], units[row])
-        return actions, risks, units / 8
+            actions[row], risks[row] = _follow_slopes(landscape, rows[[row]], actions[row], risks[row])
+        return actions, risks
     with np.errstate(all="ignore"):
         for _ in range(6):
             if not landscape.whole and len(todo):
                 newton = _Newton(landscape, rows[todo], actions[todo], risks[todo], steps[todo])
                 stuck = newton.run()
-                units[todo] = newton.steps * np.where(newton.smooth, 2e3, 2e5)
                 actions[todo], risks[todo], steps[todo], todo = newton.actions, newton.risks, newton.steps, todo[stuck]
             elif len(todo):
                 todo = todo[least_neighbour(landscape, rows[todo], actions[todo]) < risks[todo]]
@@ -52,8 +45,7 @@ def polish(landscape: Landscape, rows: Array, actions: Array, risks: Array) -> t
                 found = _line_search(landscape, rows[todo], actions[todo], risks[todo], steps[todo], direction)
                 actions[todo], risks[todo] = found
             todo = todo[risks[todo] < before - landscape.noise[rows[todo]]]
-    # At a cusp the differences are far shorter than any other feature.
-    return actions, risks, np.maximum(units, 1e-3 * np.minimum(span, np.abs(actions)))
+    return actions, risks
 
 
 def least_neighbour(landscape: Landscape, rows: Array, actions: Array) -> Array:
@@ -63,12 +55,13 @@ def least_neighbour(landscape: Landscape, rows: Array, actions: Array) -> Array:
     return landscape(rows, points).min(axis=1) + landscape.noise[rows]
 
 
-def _follow_slopes(landscape: Landscape, row: Array, start: Array, risk: float, unit: Array) -> tuple[Array, float]:
+def _follow_slopes(landscape: Landscape, row: Array, start: Array, risk: float) -> tuple[Array, float]:
     """Under constraints, or in many dimensions: SLSQP on differences of the risk."""
     from scipy.optimize import Bounds, LinearConstraint, minimize
 
     feasible = landscape.feasible[row[0]]
     lower, upper = (np.ravel(end) for end in feasible.box())
+    unit = np.clip(upper - lower, 1e-300, landscape.true_risk.mesh.frame.span[row])
     moves = 1e-5 * np.vstack([np.zeros(len(start)), np.eye(len(start)), -np.eye(len(start))])
 
     def value_and_slope(point: Array) -> tuple[float, Array]:
@@ -100,7 +93,7 @@ class _Newton:
         # The second difference to aim for: far above the noise, and yet across a short distance.
         self.target = self.spread * np.clip(100 * (self.noise / self.spread) ** (2 / 3), 1e-7, 1e-2)
         self.rescalings = np.zeros(len(rows), dtype=int)
-        self.stuck, self.smooth = np.zeros(len(rows), dtype=bool), np.ones(actions.shape, dtype=bool)
+        self.stuck = np.zeros(len(rows), dtype=bool)
 
     def run(self) -> Array:
         """Iterate, and say which problems stopped at a kink or a jump of the risk, short of their optimum."""
@@ -127,7 +120,7 @@ class _Newton:
         rises = values[:, 1:] - values[:, :1]
         far_down, down, up, far_up = (rises[:, k * size : (k + 1) * size] for k in range(4))
         slope, bend, far_bend = (8 * (up - down) - far_up + far_down) / 12, up + down, far_up + far_down
-        smooth = self.smooth[which] = np.abs(far_bend - 4 * bend) < 0.05 * np.abs(far_bend) + 30 * noise
+        smooth = np.abs(far_bend - 4 * bend) < 0.05 * np.abs(far_bend) + 30 * noise
         # A kink makes the second difference grow with the step itself, rather than with its square.
         excess = np.maximum(np.abs(bend), slope**2 / self.spread[which]) / self.target[which]
         factor = np.clip(np.nan_to_num(excess, nan=np.inf) ** np.where(smooth, -0.5, -1.0), 1e-4, 1e3)

@@ -6,6 +6,8 @@ in them, then integrated at a grid of points, and bounded by the polynomial thro
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -28,8 +30,10 @@ _BUDGET = {1: 20_000, 2: 60_000, 3: 150_000}
 _MAX_ROUNDS = 200
 # Boxes are examined in groups that hold about this many numbers.
 _NUMBERS = 2**23
-# The first cuts around the action in hand, in units over which the risk changes by a few per cent of its spread.
-_FIRST_CUTS = {1: [-16, -4, -2, -1, 0, 1, 2, 4, 16], 2: [-4, -1, 0, 1, 4], 3: [-2, 0, 2]}
+# The first cuts around the action in hand, in units of an eighth of the stretch that matters.
+_FIRST_CUTS = {1: [-32, -12, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 12, 32], 2: [-4, -1, 0, 1, 4], 3: [-2, 0, 2]}
+# A patch costs as much as many ranges, so a box that is wider than this, for its distance, is cut first.
+_WIDEST = {1: 1e30, 2: 2.1, 3: 0.6}
 # An endless side is not followed beyond this many of those units.
 _HORIZON = 1e30
 _PATCHES = {size: Patches(size) for size in _BUDGET}
@@ -62,17 +66,24 @@ class _Boxes(NamedTuple):
 
 
 class RivalSearch:
-    """The search for a block of problems. It improves flat, polished `actions` and their `risks` in place."""
+    """The search for a block of problems. It improves flat `actions` and their `risks` in place, and polishes them.
 
-    def __init__(self, landscape: Landscape, reach: Array, actions: Array, risks: Array, unit: Array, tol: float):
-        self.landscape, self.actions, self.risks = landscape, actions, risks
-        self.center, self.unit, self.tol = actions.copy(), unit, tol
-        self.margin = tol / 4 * landscape.spread
+    `allowed_gaps` says what gap each problem may be left with, at given actions.
+    """
+
+    def __init__(
+        self, landscape: Landscape, reach: Array, actions: Array, risks: Array, allowed_gaps: Callable[[Array], Array]
+    ) -> None:
+        self.landscape, self.actions, self.risks, self.allowed_gaps = landscape, actions, risks, allowed_gaps
+        self.center, self.unit, self.margin = actions.copy(), landscape.units(actions) / 8, allowed_gaps(actions)
+        self.unit = np.maximum(self.unit, landscape.whole)
+        self.polished = np.zeros(len(risks), dtype=bool)
         true_risk, loss = landscape.true_risk, landscape.true_risk.loss
         assert isinstance(loss, TracedLoss)
         if isinstance(landscape.space, Intervals):
             loss = with_proper_widths(loss, true_risk.params, bool((landscape.lower >= 0).all()))
         self.survey, self.patches = Survey(true_risk, loss, reach), _PATCHES[actions.shape[1]]
+        self.trimmed = replace(true_risk, mesh=true_risk.mesh.within(reach))
         self.budget = np.full(len(risks), _BUDGET[actions.shape[1]])
 
     def run(self) -> Array:
@@ -89,13 +100,23 @@ class RivalSearch:
                 if not parts:
                     break
                 boxes = _joined(parts)
+        self._polish(np.flatnonzero(~self.polished), self.actions[~self.polished], self.risks[~self.polished])
+        if self.survey.own_count and not self.landscape.feasible:
+            self._round_off()
         return np.minimum(bound, self.risks)
 
-    def _margins(self, problem: Array) -> Array:
-        """The gap that may be left: a share of the tolerance, by the spread at the actions in hand."""
-        landscape = self.landscape
-        found = landscape.true_risk.rows(problem).integral(self.actions[problem].reshape(-1, *landscape.space.shape))
-        return self.tol / 4 * np.where(found.spread > landscape.noise[problem], found.spread, landscape.spread[problem])
+    def _polish(self, problem: Array, actions: Array, risks: Array) -> None:
+        if len(problem):
+            self.actions[problem], self.risks[problem] = polish(self.landscape, problem, actions, risks)
+            self.polished[problem], self.margin = True, self.allowed_gaps(self.actions)
+
+    def _round_off(self) -> None:
+        """Prefer a threshold itself, such as 20, to the float beside it."""
+        each, hair = np.arange(len(self.risks)), 1e-12 * np.abs(self.actions)
+        points = self.landscape.nearest(each, roundest(self.actions - hair, self.actions + hair))
+        risks = self.landscape(each, points[:, None])[:, 0]
+        good = risks <= self.risks + self.landscape.noise + 1e-4 * self.margin
+        self.actions[good], self.risks[good] = points[good], risks[good]
 
     def _cover(self) -> _Boxes:
         count, size = self.actions.shape
@@ -138,15 +159,23 @@ class RivalSearch:
         if len(rows := wanted(np.array(True))):
             bound[rows] = np.maximum(bound[rows], self.survey.least(problem[rows], lo[rows], hi[rows]))
         if not self.landscape.feasible and len(rows := wanted(np.isinf(hi - lo).any(axis=1))):
-            lo[rows], hi[rows] = self.survey.without_rising_tails(problem[rows], lo[rows], hi[rows])
-        if len(rows := wanted(np.isfinite(hi - lo).all(axis=1) & (self.budget > 0)[problem])):
+            lo[rows], hi[rows] = self._without_rising_tails(boxes.pick(rows))
+        ready = (hi - lo <= _WIDEST[lo.shape[1]] * self._distances(boxes)).all(axis=1) & (self.budget > 0)[problem]
+        if len(rows := wanted(ready)):
             rows = rows[self.survey.is_plain(problem[rows], lo[rows], hi[rows])]
             if len(rows):
                 boxes.patch[rows], boxes.errors[rows] = self._sample(boxes.pick(rows))
         if len(rows := np.flatnonzero(~np.isnan(boxes.least))):
-            self._try(boxes.pick(rows))
             bound[rows] = np.fmax(bound[rows], self._bound_from_patch(boxes.pick(rows)))
+            self._try(boxes.pick(rows))
         return boxes
+
+    def _without_rising_tails(self, boxes: _Boxes) -> tuple[Array, Array]:
+        """Where the risk can only rise towards an infinite end, all that matters is the finite end."""
+        problem, lo, hi = boxes[:3]
+        least, most = self.survey.slopes(problem, lo, hi)
+        rises, falls = (least >= 0) & np.isinf(hi) & np.isfinite(lo), (most <= 0) & np.isinf(lo) & np.isfinite(hi)
+        return np.where(falls, hi, lo), np.where(rises, lo, hi)
 
     def _points(self, boxes: _Boxes) -> Array:
         lo, hi, shares = boxes.lo[:, None], boxes.hi[:, None], self.patches.shares
@@ -159,7 +188,7 @@ class RivalSearch:
         _, first, back = np.unique(wanted.view(f"V{wanted[0].nbytes}").ravel(), return_index=True, return_inverse=True)
         problem = wanted[first, 0].astype(np.intp)
         np.subtract.at(self.budget, problem, 1)
-        risks = self.landscape.anywhere(problem, wanted[first, None, 1:])
+        risks = self.trimmed.risks(problem, wanted[first, 1:].reshape(-1, 1, *self.landscape.space.shape))
         patch = risks[back].reshape(-1, *self.patches.shape)
         errors = self.patches.errors(patch) - 4 * self.landscape.noise[boxes.problem, None]
         return patch, _SAFETY * np.maximum(errors, 0.0)
@@ -179,46 +208,47 @@ class RivalSearch:
 
     def _try(self, boxes: _Boxes) -> None:
         """Polish the lowest point of each problem's patches, if it beats the action in hand."""
-        needed = self.risks - self.landscape.noise
-        order = np.argsort(boxes.least)
-        order = order[boxes.least[order] < needed[boxes.problem[order]]]
+        order = np.lexsort((boxes.bound, boxes.least))
         problem, first = np.unique(boxes.problem[order], return_index=True)
-        if not len(problem):
-            return
+        needed = (self.risks - self.landscape.noise - self.polished * self.margin / 16)[problem]
         boxes = boxes.pick(order[first])
-        points = self._points(boxes)[np.arange(len(problem)), boxes.patch.reshape(len(problem), -1).argmin(axis=1)]
-        points = self.landscape.nearest(problem, points)
-        risks = self.landscape(problem, points[:, None])[:, 0]
-        if (better := risks < needed[problem]).any():
-            problem = problem[better]
-            self.actions[problem], self.risks[problem], _ = polish(
-                self.landscape, problem, points[better], risks[better]
-            )
-            self.margin[problem] = self._margins(problem)
+        lowest, shares = self.patches.lowest(boxes.patch)
+        (rows,) = np.nonzero(np.fmin(boxes.least, lowest + boxes.errors.sum(axis=1)) < needed)
+        if not len(rows):
+            return
+        boxes, each = boxes.pick(rows), np.arange(len(rows))
+        sampled = self._points(boxes)[each, boxes.patch.reshape(len(rows), -1).argmin(axis=1)]
+        points = np.stack([boxes.lo + (boxes.hi - boxes.lo) * shares[rows], sampled], axis=1)
+        points = self.landscape.nearest(boxes.problem.repeat(2), np.vstack(points)).reshape(points.shape)
+        risks = self.landscape(boxes.problem, points)
+        better = risks.min(axis=1) < needed[rows]
+        self._polish(boxes.problem[better], points[each, risks.argmin(axis=1)][better], risks.min(axis=1)[better])
 
     def _divide(self, boxes: _Boxes) -> _Boxes:
-        """Cut each box in two: at a switch of the risk where there is one, else in the middle."""
+        """Cut each box in two: at a switch of the risk or the action in hand, or else in the middle."""
         problem, each, distances = boxes.problem, np.arange(len(boxes.lo)), self._distances(boxes)
         lo = np.where(np.isinf(boxes.lo), boxes.hi - 6 * distances, boxes.lo)
         hi = np.where(np.isinf(boxes.hi), boxes.lo + 6 * distances, boxes.hi)
         # A polynomial serves for the parts too, unless its error is what keeps the box open.
         leeway = np.maximum(boxes.least - self.risks[problem], 0.0) + self.margin[problem]
         serves = (boxes.errors.sum(axis=1) < leeway / 2) & ~(self.landscape.whole & (hi - lo < 8).all(axis=1))
-        crossings, widths = self.survey.crossings(problem, lo, hi), (hi - lo) / distances
+        square, widths = self.survey.square_switches(problem, lo, hi), (hi - lo) / distances
         # Of two endless sides the one that starts nearer goes first.
         widths *= 1 + np.isinf(boxes.hi - boxes.lo) / np.log2(1 + distances / self.unit[problem])
         scores = np.where(serves[:, None], self.patches.bends(boxes.patch), boxes.errors)
         # Where there are constraints, a straight polynomial too is bounded better in a smaller box.
         scores += 1e-3 * (self.risks[problem] - boxes.bound)[:, None] * widths / widths.max(axis=1, keepdims=True)
-        scores = np.where(np.isfinite(scores).all(axis=1, keepdims=True), scores, crossings.counts + widths)
+        scores = np.where(np.isfinite(scores).all(axis=1, keepdims=True), scores, square.sum(axis=2) + widths)
         axis = np.where(lo < hi, scores, -1.0).argmax(axis=1)
 
         start, stop = boxes.lo[each, axis], boxes.hi[each, axis]
-        left = np.minimum(lo[each, axis] / 2 + hi[each, axis] / 2, np.nextafter(stop, -np.inf))
+        # A polynomial's bound is exact at a corner, so the action in hand is made one.
+        best, middle = self.actions[problem, axis], lo[each, axis] / 2 + hi[each, axis] / 2
+        left = np.where(serves & (best > start) & (best < stop), best, np.minimum(middle, np.nextafter(stop, -np.inf)))
         left = np.floor(left) if self.landscape.whole else left
         right = np.where(self.landscape.whole | (left == start), np.nextafter(left, np.inf), left)
         boxes.patch[~serves], parts = np.nan, []
-        square = crossings.square[each, axis]
+        square = square[each, axis]
         if len(rows := np.flatnonzero(square.any(axis=1) & ~serves)):
             left[rows], right[rows], own = self.survey.locate(
                 problem[rows], lo[rows], hi[rows], axis[rows], square[rows]

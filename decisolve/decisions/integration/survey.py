@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,28 +24,20 @@ _CELL_MASS = 1 / 64
 _MERGES = 10
 
 
-class Crossings(NamedTuple):
-    """The switches that change sign between the corners of each box.
-
-    Attributes:
-        counts: (boxes, axes), how many do so along each axis.
-        square: (boxes, axes, switches), those that depend on no other axis, so that a cut can follow them.
-    """
-
-    counts: Array
-    square: Array
-
-
 class Survey:
     """Ranges for a block of problems. Boxes are given by their `problem`, and flat actions `lo` and `hi`.
 
     The risk is as smooth as the density and the loss are, except where a switch in the action alone changes sign or
     one in the state passes the edge of a panel. So those, one for each edge, are the switches of the risk.
+
+    Attributes:
+        own_count: How many switches are in the action alone.
     """
 
     def __init__(self, true_risk: TrueRisk, loss: TracedLoss, reach: Array) -> None:
         self.true_risk, self.loss = true_risk, loss
         self._own, self._moving, fixed = _kinds_of_switches(loss.graph)
+        self.own_count = sum(math.prod(self._own.steps[i].shape) for i in self._own.outputs)
         mesh = true_risk.mesh.within(reach)
         cells, mesh = mesh.cut(*mesh.even_cuts(_cells_in(mesh))), _merged(mesh) if loss.shape else mesh
         if fixed.outputs:
@@ -68,22 +60,22 @@ class Survey:
         (loss,) = self._ranges(self.loss.graph, problem, lo, hi, self._cells_of(problem))
         return np.fmax(self._mean(problem, np.where(loss.void, np.inf, loss.lo)), -np.inf)
 
-    def without_rising_tails(self, problem: Array, lo: Array, hi: Array) -> tuple[Array, Array]:
-        """The boxes, less each endless side along which the risk can only rise."""
+    def slopes(self, problem: Array, lo: Array, hi: Array) -> tuple[Array, Array]:
+        """Bounds (boxes, axes) on the slope of the risk; infinite along an axis that moves a jump through some mass."""
         cells, shape, size = self._cells_of(problem), self.loss.shape, lo.shape[1]
         loss, *slopes = self._ranges(with_slopes(self.loss.graph, shape), problem, lo, hi, cells)
-        levels = self._ranges(with_slopes(switches(self.loss.graph), shape), problem, lo, hi, cells)
-        count, lo, hi = len(levels) // (size + 1), lo.copy(), hi.copy()
+        graph = switches(self.loss.graph)
+        levels = self._ranges(with_slopes(graph, shape), problem, lo, hi, cells) if self.loss.has_jumps else []
+        count, least, most = len(levels) // (size + 1), np.empty(lo.shape), np.empty(lo.shape)
         for axis, slope in enumerate(slopes):
-            broken = np.zeros(cells.lo.shape, dtype=bool) | loss.holes | slope.holes
+            broken = np.zeros(cells.lo.shape, dtype=bool) | loss.holes | slope.holes | (loss.jumps & (not count))
             for level, rate in zip(levels[:count], levels[count * (axis + 1) :]):
                 crossed = (level.lo <= 0) & (level.hi >= 0) & ((rate.lo != 0) | (rate.hi != 0))
                 broken |= _stacked([crossed], broken.shape).any(axis=0)
-            known = (self._mean(problem, broken) <= NEGLIGIBLE_MASS) & (np.isinf(lo[:, axis]) ^ np.isinf(hi[:, axis]))
-            rises = known & np.isinf(hi[:, axis]) & (self._mean(problem, slope.lo) >= 0)
-            falls = known & np.isinf(lo[:, axis]) & (self._mean(problem, slope.hi) <= 0)
-            hi[rises, axis], lo[falls, axis] = lo[rises, axis], hi[falls, axis]
-        return lo, hi
+            known = self._mean(problem, broken) <= NEGLIGIBLE_MASS
+            least[:, axis] = np.where(known, np.fmax(self._mean(problem, slope.lo), -np.inf), -np.inf)
+            most[:, axis] = np.where(known, np.fmin(self._mean(problem, slope.hi), np.inf), np.inf)
+        return least, most
 
     def is_plain(self, problem: Array, lo: Array, hi: Array) -> Array:
         """Whether the risk has no feature in each finite box that is too narrow to show at a grid of points."""
@@ -94,28 +86,28 @@ class Survey:
         plain = ~(at_edges[..., 1:] & at_edges[..., :-1] & at_middles & self._weighty[problem]).any(axis=(0, 2))
         if not self._own.outputs:
             return plain
-        # One switch in the action alone shows at the corners. Two may have a sliver between them.
         own = self._changes(self._own, problem, lo, hi, edges[:, :1])[..., 0].sum(axis=0)
-        shown = np.ptp(np.sign(self._levels(problem, _corners(lo, hi))[..., : self._own_count]), axis=1) > 0
+        if lo.shape[1] == 1 or "eq" in self.loss.graph.action_ops:
+            return plain & (own == 0)
+        # No cut can follow a slanted switch. One shows at the corners, but two may have a sliver between them.
+        shown = np.ptp(np.sign(self._levels(problem, _corners(lo, hi))[..., : self.own_count]), axis=1) > 0
         return plain & ((own == 0) | ((own == 1) & shown.any(axis=1)))
 
-    def crossings(self, problem: Array, lo: Array, hi: Array) -> Crossings:
-        """The switches of the risk in finite boxes."""
-        size = lo.shape[1]
+    def square_switches(self, problem: Array, lo: Array, hi: Array) -> Array:
+        """(boxes, axes, switches): those that change sign along that axis alone, so that a cut can follow them."""
+        size, found = lo.shape[1], []
         levels = self._levels(problem, _corners(lo, hi))
         levels = levels.reshape(len(lo), *(2,) * size, levels.shape[-1])
-        counts, square = [], []
         for axis in range(size):
             ends = np.moveaxis(levels, axis + 1, 1).reshape(len(lo), 2, 2 ** (size - 1), levels.shape[-1])
-            changes = np.abs(np.diff(np.sign(ends), axis=1))[:, 0] > 0
-            counts.append(changes.mean(axis=1).sum(axis=1))
-            square.append(changes[:, 0] & (ends == ends[:, :, :1]).all(axis=(1, 2)))
-        return Crossings(np.stack(counts, axis=1), np.stack(square, axis=1))
+            changes = np.abs(np.sign(ends[:, 1, 0]) - np.sign(ends[:, 0, 0])) > 0
+            found.append(changes & (ends == ends[:, :, :1]).all(axis=(1, 2)))
+        return np.stack(found, axis=1)
 
     def locate(self, problem: Array, lo: Array, hi: Array, axis: Array, square: Array) -> tuple[Array, Array, Array]:
         """Bracket the middle one of each box's `square` switches along its `axis`; and is it the action's own?"""
         square = square.copy()
-        square[square[:, : self._own_count].any(axis=1), self._own_count :] = False
+        square[square[:, : self.own_count].any(axis=1), self.own_count :] = False
         passed, each = np.cumsum(square, axis=1), np.arange(len(lo))
         chosen = (2 * passed >= passed[:, -1:]).argmax(axis=1)
 
@@ -125,11 +117,7 @@ class Survey:
             return levels[np.arange(len(boxes)), :, chosen[boxes]]
 
         ends = np.c_[lo[each, axis], hi[each, axis]]
-        return *find_roots(level, *ends.T, *level(each, ends).T), chosen < self._own_count
-
-    @property
-    def _own_count(self) -> int:
-        return sum(int(np.prod(self._own.steps[i].shape)) for i in self._own.outputs)
+        return *find_roots(level, *ends.T, *level(each, ends).T), chosen < self.own_count
 
     def _levels(self, problem: Array, points: Array) -> Array:
         """The switches (boxes, k, switches) of the risk at points (boxes, k, axes), the action's own first."""

@@ -46,13 +46,12 @@ class TiltedRisk(TrueRisk):
             ratio = self.posterior.rows(rows).log_density(points) - self.distribution.rows(rows).log_density(points)
         return {"state": points, "log_weight": np.fmax(ratio, -np.inf)}
 
-    def integral(self, actions: Array) -> Integral:
-        """With the spread of the loss under the posterior, rather than of its weighted form under the carrier."""
-        integral = super().integral(actions)
+    def spread(self, integral: Integral) -> Array:
+        """That of the loss under the posterior, rather than of its weighted form under the carrier."""
         mesh, values = integral.panels
         with np.errstate(invalid="ignore"):
             means = np.exp(self.states(mesh.owner, mesh.nodes)["log_weight"]) * integral.value[mesh.owner, None]
-            return replace(integral, spread=mesh.total((mesh.weights * np.abs(values - means)).sum(axis=1)))
+            return mesh.total((mesh.weights * np.abs(values - means)).sum(axis=1))
 
 
 def tilted(true_risk: TrueRisk, actions: Array) -> TrueRisk:

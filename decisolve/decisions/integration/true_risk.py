@@ -66,6 +66,11 @@ class TrueRisk:
             )
         return TrueRisk(loss, distribution, params, mesh, whole, examples)
 
+    @property
+    def is_smooth(self) -> bool:
+        """Whether the loss is known to have no kink or jump in the action."""
+        return self.loss.traced and not self.loss.has_kinks
+
     def rows(self, rows: Array) -> Self:
         """Some of the problems, which may repeat."""
         return replace(
@@ -75,6 +80,10 @@ class TrueRisk:
     def integral(self, actions: Array) -> Integral:
         """The risk of one action a problem, with its error."""
         return integrate(self.mesh, partial(self.losses, actions), partial(self.switches, actions))
+
+    def spread(self, integral: Integral) -> Array:
+        """The mean absolute deviation of the loss in one of its integrals."""
+        return integral.spread
 
     def losses(self, actions: Array, rows: Array, points: Array) -> Array:
         """The loss of each problem's action, for the problems `rows` at points (r, n) of the mesh."""
@@ -93,11 +102,11 @@ class TrueRisk:
         return np.where(np.isfinite(values), values, np.inf).reshape(actions.shape[:2])
 
     def on_nodes(self, mesh: Mesh, reach: Array, *, thin: bool = False) -> Objective:
-        """The problems as weighted draws: the nodes, or if `thin` two, of the panels that overlap `reach`."""
+        """The problems as weighted draws: the nodes, or if `thin` four, of the panels that overlap `reach`."""
         mesh = mesh.within(reach)
         nodes, weights = mesh.nodes, np.maximum(mesh.weights, 0.0)
         if thin:
-            nodes, weights = nodes[:, [ORDER // 3, -1 - ORDER // 3]], weights.reshape(-1, 2, ORDER // 2).sum(axis=2)
+            nodes, weights = nodes[:, [2, 6, 9, 13]], weights.reshape(-1, 4, ORDER // 4).sum(axis=2)
         nodes, weights = mesh.table(nodes, 0.0), mesh.table(weights, 0.0)
         each = np.arange(mesh.size)
         nodes = np.where(weights > 0, nodes, nodes[each, weights.argmax(axis=1), None])

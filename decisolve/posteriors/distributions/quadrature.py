@@ -41,7 +41,6 @@ class Integral:
     Attributes:
         value: The expectation; inf or NaN if the integrand is so where there is mass, or if it diverges.
         error: An estimate of its absolute error, which is usually far too cautious.
-        spread: The mean absolute deviation of the integrand.
         diverges: Whether the tail's share does not die away, or overflows before it does.
         pole: A state, within the support or at its end, towards which it seemed to diverge; else NaN.
         refined: Whether the mesh had to be cut.
@@ -49,11 +48,18 @@ class Integral:
 
     value: Array
     error: Array
-    spread: Array
     diverges: Array
     pole: Array
     refined: Array
     _parts: list[tuple[Mesh, Array, Array]]
+
+    @cached_property
+    def spread(self) -> Array:
+        """The mean absolute deviation of the integrand."""
+        with np.errstate(all="ignore"):
+            sums = [(part, kept, _deviations(part, values, self.value)) for part, values, kept in self._parts]
+            mass = sum(part.total(part.masses * kept) for part, kept, _ in sums)
+            return np.asarray(sum(part.total(np.where(kept, each, 0.0)) for part, kept, each in sums) / mass)
 
     @cached_property
     def panels(self) -> tuple[Mesh, Array]:
@@ -139,17 +145,18 @@ class _Integration:
             else:
                 # A narrow bump that the first nodes missed sets the scale once it is found.
                 allowed = np.fmax(allowed, 1e-2 * _TOLERANCE * np.abs(self.value))
-            sums = np.einsum("prn,pn->pr", mesh.rules, values - origin[mesh.owner, None])
+            centered = values - origin[mesh.owner, None]
+            sums = np.einsum("prn,pn->pr", mesh.rules, centered)
             errors = np.abs(sums[:, 1]) + np.abs(sums[:, 2])
             rounding = np.clip(1e4 * mesh.grain**2, 1e-13, 1e-4)
             rough = errors > np.maximum(allowed[mesh.owner], rounding * sizes)
-            # A kink or a jump spoils one piece of a panel. If all are as rough as it was, that is rounding error.
-            centered_sizes = np.einsum("pn,pn->p", mesh.weights, np.abs(values - origin[mesh.owner, None]))
-            roughness = errors / np.minimum(sizes, centered_sizes)
-            improved = np.bincount(source, ~(roughness > inherited / 20) | (roughness > 1e-5))
-            rough &= improved[source] > 0
+            roughness = np.full(len(errors), np.inf)
+            if rough.any():
+                # A kink or a jump spoils one piece of a panel. If all are as rough as it was, that is rounding error.
+                roughness = errors / np.minimum(sizes, np.einsum("pn,pn->p", mesh.weights, np.abs(centered)))
+                rough &= np.bincount(source, ~(roughness > inherited / 20) | (roughness > 1e-5))[source] > 0
             live = (self.infinite == 0) & ~self.diverges & (self.allowance > 0) & (turn < _MAX_ROUNDS)
-            kept = ~(_around_faint_pole(mesh, values, first_size) & self.centered)
+            kept = ~_around_faint_pole(mesh, values, first_size) if turn > 1 and self.centered else np.ones_like(rough)
             panels, points = self._cuts(mesh, rough, live[mesh.owner] & mesh.divisible & kept)
             kept[panels] = False
             parts.append((mesh, values, kept))
@@ -163,10 +170,8 @@ class _Integration:
             inherited = roughness[source]
             self.allowance -= np.bincount(mesh.owner, minlength=mesh.size)
         self._note_poles(mesh, errors * kept, first_size)
-        mean = origin + self.value / self.mass
-        spread = sum(part.total(np.where(kept, _deviations(part, values, mean), 0.0)) for part, values, kept in parts)
-        value = np.where(self.infinite == 0, mean, self.infinite)
-        return Integral(value, self.error / self.mass, spread / self.mass, self.diverges, self.pole, refined, parts)
+        value = np.where(self.infinite == 0, origin + self.value / self.mass, self.infinite)
+        return Integral(value, self.error / self.mass, self.diverges, self.pole, refined, parts)
 
     def _note_poles(self, mesh: Mesh, errors: Array, size: Array) -> None:
         """Cutting has closed in on a point, and a sliver there still holds a good share of the doubt: a pole."""
@@ -258,6 +263,8 @@ class _Integration:
         mean, square = levels @ _EVEN, levels**2 @ _EVEN
         open_ = open_ & (mesh.right - mesh.left > 1e-13 * np.minimum(mesh.frame.span[mesh.owner], np.abs(mesh.left)))
         which, panels = np.nonzero(open_ & (square > 0) & ~(0.94 * square < mean**2))
+        if not len(panels):
+            return panels, np.zeros(0)
         levels, weighty = levels[which, panels], mesh.masses[panels] > NEGLIGIBLE_MASS
         changes = np.abs(np.diff(np.sign(levels), axis=1)) > 0
         count = changes.sum(axis=1)
@@ -289,6 +296,8 @@ def _around_faint_pole(mesh: Mesh, values: Array, size: Array) -> Array:
 
 def _dips(nodes: Array, sizes: Array) -> tuple[Array, Array]:
     """The rows, and points, where a parabola through three sizes of a switch suggests two roots between nodes."""
+    if not len(sizes):
+        return np.zeros(0, dtype=np.intp), np.zeros(0)
     around = np.arange(len(sizes))[:, None], np.clip(sizes.argmin(axis=1), 1, ORDER - 2)[:, None] + np.arange(-1, 2)
     (x0, x1, x2), (y0, y1, y2) = nodes[around].T, sizes[around].T
     slope = (y1 - y0) / (x1 - x0)
