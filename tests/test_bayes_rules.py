@@ -190,3 +190,72 @@ def test_a_dirichlet_prior():
 def test_a_sampling_function_for_one_theta_under_a_prior_with_a_density():
     problem = ds.Problem(squared, lambda theta: stats.norm(float(theta), 1))
     assert problem.bayes_rule(stats.norm()).bayes_risk == pytest.approx(0.5, rel=1e-9)
+
+
+@pytest.mark.parametrize("prior", [stats.t(0.5), stats.t(0.2), stats.levy()])
+def test_a_level_risk_is_followed_into_a_tail_where_theta_rounds_the_data_away(prior):
+    assert ds.Problem(squared, normal).bayes_risk(lambda y: y + 1, prior) == pytest.approx(2, rel=1e-8)
+
+
+def test_a_growing_risk_is_not_held_level():
+    problem, shrunk = ds.Problem(squared, normal), lambda y: 0.9 * y
+    assert problem.bayes_risk(shrunk, stats.t(2.2)) == pytest.approx(0.81 + 0.01 * 11, rel=1e-7)
+    assert problem.bayes_risk(shrunk, stats.t(0.5)) == np.inf
+
+
+def test_a_prior_whose_bulk_rounds_the_data_away_is_refused():
+    with pytest.raises(ds.DecisionError, match="rounding"):
+        ds.Problem(squared, normal).bayes_risk(lambda y: y, stats.norm(0, 1e16))
+    with pytest.raises(ds.DecisionError, match="rounding"):
+        ds.Problem(squared, normal, n=3).bayes_risk(np.median, stats.t(0.1))
+
+
+def test_a_vague_prior_with_mass_below_the_smallest_float():
+    relative = ds.Problem(lambda a, scale: (a / scale - 1) ** 2, lambda scale: stats.expon(scale=scale))
+    assert relative.bayes_risk(lambda y: y, stats.gamma(0.01, scale=100)) == pytest.approx(1, rel=1e-8)
+
+
+def test_huge_counts_in_a_tail_of_the_prior_keep_their_share():
+    problem = ds.Problem(lambda a, rate: (a - rate) ** 2 / rate, stats.poisson)
+    assert problem.bayes_risk(lambda y: y, stats.pareto(1.5)) == pytest.approx(1, rel=1e-7)
+
+
+def test_a_peak_of_the_risk_far_narrower_than_the_prior():
+    problem, sd, spot = ds.Problem(squared, lambda theta: stats.norm(theta, 1e-3)), 1e-3, 0.1234
+    hodges = lambda y: np.where(abs(y - spot) > 5 * sd, y, spot)
+    # The rule adds the squared distance from the posterior mean, wherever it does not take that mean.
+    shrink, marginal = 1 / (1 + sd**2), stats.norm(0, np.hypot(1, sd))
+    extra = lambda y: (spot - shrink * y) ** 2 - (y - shrink * y) ** 2
+    expected = sd**2 + marginal.expect(extra, lb=spot - 5 * sd, ub=spot + 5 * sd, epsabs=1e-18)
+    assert problem.bayes_risk(hodges, stats.norm()) == pytest.approx(expected, rel=1e-7)
+
+
+def test_a_narrow_option_between_two_others():
+    problem = ds.Problem(lambda a, theta: 0.49 if a == 2 else float(a != (theta > 0)), normal, [0, 1, 2])
+    # The posterior probability of a positive theta is uniform before the data.
+    assert problem.bayes_rule(stats.norm()).bayes_risk == pytest.approx(0.49 * 0.51, rel=1e-9)
+
+
+def test_whole_actions_under_a_density():
+    rule = ds.Problem(squared, normal, ds.Integers()).bayes_rule(stats.norm())
+    means = stats.norm(0, 0.5**0.5)
+    rounding = sum(means.expect(lambda m, k=k: (m - k) ** 2, lb=k - 0.5, ub=k + 0.5) for k in range(-6, 7))
+    assert rule.bayes_risk == pytest.approx(0.5 + rounding, rel=1e-9)
+
+
+def test_a_kinked_loss_under_thousands_of_draws():
+    draws = stats.norm.ppf((np.arange(2000) + 0.5) / 2000)
+    rule = ds.Problem(lambda a, theta: abs(a - theta), normal).bayes_rule(draws)
+    assert rule.bayes_risk == pytest.approx(np.pi**-0.5, rel=3e-4)
+
+
+def test_a_bayes_rule_for_many_counts():
+    rule = ds.Problem(squared, lambda p: stats.binom(5000, p)).bayes_rule(stats.beta(2, 2))
+    assert rule.bayes_risk == pytest.approx(0.05 * 4 / 5004, rel=1e-8)
+
+
+def test_a_black_box_under_a_density():
+    rule = ds.Problem(lambda a, p: stats.norm.logpdf(0) - stats.norm.logpdf(a - p), coin.sampling).bayes_rule(
+        stats.beta(2, 2)
+    )
+    assert rule.bayes_risk == pytest.approx(0.05 * 4 / 14 / 2, rel=1e-7)

@@ -209,3 +209,48 @@ def test_a_new_style_binomial_at_the_ends_of_its_range():
     assert problem.minimax(ds.Reals(lower=0, upper=1)).risk == pytest.approx(1 / 64, rel=1e-7)
     with pytest.raises(ds.DecisionError, match="invalid"):
         problem.risk(lambda y: y / 9, [0.5, 1.5])
+
+
+def on_a_fine_sample_space(loss, law, y, actions, m):
+    """The Bayes risk of a solution's prior, and its rule's risks, by the midpoint rule on the even points `y`."""
+    joint = lambda thetas: law(np.asarray(thetas)).pdf(y[:, None]) * (y[1] - y[0])
+    losses = loss(actions[:, None], m.prior.values)
+    bayes_risk = ((joint(m.prior.values) * m.prior.weights) @ losses.T).min(axis=1).sum()
+    return bayes_risk, lambda thetas: (joint(thetas) * loss(m.rule(y)[:, None], thetas)).sum(axis=0)
+
+
+@pytest.mark.parametrize(
+    ("loss", "law"),
+    [
+        (lambda a, t: abs(a - t), lambda t: stats.norm(t, 1)),
+        (lambda a, t: np.maximum(4 * (t - a), a - t), lambda t: stats.norm(0, 1.5 + t / 2)),
+        (lambda a, t: np.maximum(abs(a - t) - 0.25, 0), lambda t: stats.logistic(t, 0.5)),
+    ],
+)
+def test_a_piecewise_linear_loss_on_continuous_data_is_certified(loss, law):
+    thetas = np.linspace(-2, 2, 9)
+    m = ds.Problem(loss, law).minimax(thetas)
+    bayes_risk, risks = on_a_fine_sample_space(loss, law, np.linspace(-16, 16, 400_001), np.linspace(-2, 2, 17), m)
+    assert m.certified
+    assert not m.rule.randomized
+    assert bayes_risk == pytest.approx(m.lower_bound, rel=1e-7)
+    np.testing.assert_allclose(risks(thetas), m.risks, rtol=3e-4)
+
+
+@pytest.mark.parametrize(
+    ("loss", "law", "ends", "y"),
+    [
+        (lambda a, t: abs(a - t), lambda t: stats.norm(t, 1), (-1, 1), np.linspace(-8, 8, 20_001)),
+        (lambda a, t: (a - t) ** 2, lambda t: stats.uniform(0, t), (1, 4), np.arange(0.5, 40_000) / 10_000),
+    ],
+)
+def test_a_range_whose_least_favourable_prior_is_continuous(loss, law, ends, y):
+    problem, thetas = ds.Problem(loss, law), ds.Reals(lower=ends[0], upper=ends[1])
+    m = problem.minimax(thetas)
+    bayes_risk, risks = on_a_fine_sample_space(loss, law, y, np.linspace(*ends, 301), m)
+    assert 0 <= m.gap < 1e-4 * m.risk
+    assert bayes_risk == pytest.approx(m.lower_bound, rel=2e-4)
+    assert risks(np.linspace(*ends, 31)).max() == pytest.approx(m.risk, rel=1e-3)
+    between = problem.risk(m.rule, np.random.default_rng(0).uniform(*ends, 2000)).max()
+    assert between <= m.risk * (1 + 1e-9)
+    assert problem.worst_case(m.rule, thetas).risk == pytest.approx(m.risk, rel=1e-9)

@@ -193,3 +193,38 @@ def test_a_rule_with_branches_is_not_called_at_every_point():
     value, error = problem.risk(positive_part, np.zeros((1, 3)), return_error=True)
     assert abs(value[0] - stats.chi2(3).expect(lambda s: (s - 1) ** 2 / s, lb=1)) < 5 * error[0] < 1e-3
     assert 0 < len(calls) < 1000
+
+
+def test_a_risk_that_is_lost_in_rounding_is_refused():
+    problem = ds.Problem(lambda a, theta: (a - theta) ** 2, lambda theta: stats.norm(theta, 1))
+    assert problem.risk(lambda y: y / 2, 1e17) == pytest.approx(0.25e34)
+    with pytest.raises(ds.DecisionError, match="rounding"):
+        problem.risk(lambda y: y, 1e17)
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        lambda t: stats.norm(t, 1 if t > 0.5 else 2),
+        lambda t: stats.norm(t) if t > 0.5 else stats.laplace(t),
+        lambda t: stats.norm(t, np.max(t)),
+        lambda t: stats.norm(stats.norm.cdf(t)),
+        lambda t: stats.gamma(1 + t, loc=-t, scale=1 / t),
+        lambda t: stats.binom(int(10 * t), t),
+        lambda t: stats.poisson(t, loc=2),
+    ],
+)
+def test_however_sampling_is_written_each_theta_gets_its_own_distribution(sampling):
+    thetas = np.linspace(0.1, 0.9, 12)
+    moments = ds.Problem(lambda a, theta: a**2, sampling).risk(lambda y: y, thetas)
+    np.testing.assert_allclose(moments, [sampling(t).var() + sampling(t).mean() ** 2 for t in thetas], rtol=1e-8)
+
+
+def test_a_sampling_functions_own_exception_surfaces():
+    def sampling(theta):
+        if theta > 2:
+            raise KeyError("no such machine")
+        return stats.norm(theta)
+
+    with pytest.raises(KeyError, match="no such machine"):
+        ds.Problem(lambda a, theta: (a - theta) ** 2, sampling).risk(lambda y: y, np.linspace(0, 3, 20))

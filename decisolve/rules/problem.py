@@ -13,13 +13,14 @@ from decisolve.errors import DecisionError
 from decisolve.posteriors.draws import Draws
 from decisolve.progress import progress
 from decisolve.rules.bayes import averages
-from decisolve.rules.bayes.priors import Atoms, Impossible, Posterior, check_possible, read_prior
+from decisolve.rules.bayes.priors import Atoms, Posterior, read_prior
 from decisolve.rules.games.admissibility import Inquiry
 from decisolve.rules.games.game import Game
 from decisolve.rules.games.minimax import least_favourable, solve_game
 from decisolve.rules.model.choices import Policy
 from decisolve.rules.model.functions import FunctionPolicy, space_of_rule
 from decisolve.rules.model.grids import MAX_POINTS
+from decisolve.rules.model.laws import Impossible, check_possible
 from decisolve.rules.model.sampling import Sampling
 from decisolve.rules.model.scoring import REALS, Scorer, as_single_space, check_tol
 from decisolve.rules.model.summaries import sufficient_summary
@@ -86,9 +87,9 @@ class Problem:
                 raise Impossible(points[0])
             return Draws(belief.thetas.values, weights=weights[0])
         reach = belief.reach(sampling)
-        check_possible(sampling.at(Thetas(reach)), points)
-        summary = sufficient_summary(sampling, sampling.at(belief.thetas))
-        if summary is None:
+        check_possible(sampling.at(reach), points)
+        summary = self.n and sufficient_summary(sampling, sampling.at(belief.thetas))
+        if not summary:
             return Posterior(belief.posteriors(sampling, reach, points))
         return Posterior(belief.posteriors(summary, belief.reach(summary), summary.values(points)))
 
@@ -152,7 +153,7 @@ class Problem:
         """The rule that takes the Bayes action of the posterior at each y. Its `.bayes_risk` is the least of any."""
         belief = read_prior(prior)
         scorer, sampling = self._read(belief.thetas)
-        thetas = belief.thetas if isinstance(belief, Atoms) else Thetas(belief.reach(sampling))
+        thetas = belief.thetas if isinstance(belief, Atoms) else belief.reach(sampling)
         return Rule(scorer, sampling, averages.bayes_rule(scorer, sampling, belief), belief, thetas, "Bayes")
 
     @progress("Value of the data")

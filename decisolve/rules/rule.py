@@ -17,12 +17,13 @@ from decisolve.display.text import Summary, brief
 from decisolve.errors import DecisionError
 from decisolve.posteriors.batch import Batch
 from decisolve.rules.bayes.averages import bayes_risk
-from decisolve.rules.bayes.policies import Lookup
-from decisolve.rules.bayes.priors import Prior, check_possible
+from decisolve.rules.bayes.priors import Prior
 from decisolve.rules.model.choices import Choice, Mix, Policy
 from decisolve.rules.model.functions import FunctionPolicy
+from decisolve.rules.model.laws import check_possible
 from decisolve.rules.model.layout import Layout
-from decisolve.rules.model.sampling import Laws, Sampling
+from decisolve.rules.model.lookup import Lookup
+from decisolve.rules.model.sampling import Sampling
 from decisolve.rules.model.scoring import Scorer
 from decisolve.rules.model.summaries import without_summary
 from decisolve.rules.model.thetas import Thetas
@@ -44,7 +45,7 @@ class Rule(Result):
         self._prior, self._thetas, self._name = prior, thetas, name
 
     def __getstate__(self) -> dict[str, Any] | bytes:
-        state = {name: value for name, value in vars(self).items() if name != "_laws"}
+        state = vars(self)
         try:
             pickle.dumps(state)
         except (pickle.PicklingError, AttributeError):
@@ -151,15 +152,11 @@ class Rule(Result):
             return self._lookup.options
         return self._scorer.options
 
-    @cached_property
-    def _laws(self) -> Laws:
-        return self._sampling.at(self._thetas)
-
     def _choose(self, y: Any) -> tuple[Choice, tuple[int, ...]]:
         points, shape = self._sampling.layout.flatten(y)
         if not len(points):
             return Choice.pure(np.zeros((0, *self._scorer.space.shape))), shape
-        check_possible(self._laws, points)
+        check_possible(self._sampling.at(self._thetas), points)
         return self._policy(points), shape
 
     def _present(self, actions: Array, shape: tuple[int, ...]) -> Any:

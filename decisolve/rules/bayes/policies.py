@@ -1,11 +1,9 @@
-"""The rules that the solvers produce: Bayes rules, solved wherever they are asked, and tables of choices."""
+"""Bayes rules, which are solved at whatever data they are asked about."""
 
 from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -13,14 +11,13 @@ from decisolve.arrays import Array
 from decisolve.blocks import map_blocks
 from decisolve.decisions.integration.integrated import solve_integrated
 from decisolve.decisions.integration.true_risk import TrueRisk, defined
-from decisolve.errors import DecisionError, Unbounded
+from decisolve.errors import DecisionError
 from decisolve.posteriors.distributions.distribution import Distribution
-from decisolve.rules.bayes.priors import Atoms, Continuous, Impossible, Prior
-from decisolve.rules.model.choices import Choice, Policy
-from decisolve.rules.model.grids import Grid
-from decisolve.rules.model.sampling import Laws, Model
+from decisolve.rules.bayes.priors import Atoms, Continuous, Prior
+from decisolve.rules.model.choices import Choice
+from decisolve.rules.model.laws import Impossible, Laws, Model
 from decisolve.rules.model.scoring import Scorer, best_option, weighted
-from decisolve.rules.model.summaries import without_summary
+from decisolve.rules.model.thetas import Thetas
 from decisolve.solvers.solution import Solution
 from decisolve.spaces import Region
 
@@ -31,8 +28,10 @@ _INTEGRAL_TOL = 1e-9
 _QUADRATURES, _QUADRATURE_TOL = ((257, 9.5), (1281, 13.0), (1025, 30.0)), 1e-9
 # Where the risk is sampled, a quadrature need only do this well.
 ROUGH_TOL = 1e-2
-# What a search of a black box costs. Its actions are also noisy, which no integral should try to resolve.
-SEARCH_COST = 2**17
+# What a search of a black box costs.
+_SEARCH_COST = 2**17
+# Under a loss with kinks or jumps a Bayes rule has a step for each atom. This many steps are a staircase.
+_MANY_STEPS = 512
 
 
 @dataclass(frozen=True)
@@ -44,10 +43,7 @@ class BayesOnAtoms:
     prior: Atoms
     reserve: BayesOnAtoms | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "laws"}
-
-    @cached_property
+    @property
     def laws(self) -> Laws:
         """The laws of the data at the prior's thetas."""
         return self.model.at(self.prior.thetas)
@@ -56,6 +52,13 @@ class BayesOnAtoms:
     def cost(self) -> int:
         """The work for one data point."""
         return len(self.prior.thetas) + _search_cost(self.scorer)
+
+    @property
+    def noisy(self) -> bool:
+        """Whether the actions come from a search, or climb a staircase of tiny steps."""
+        scorer = self.scorer
+        stairs = len(self.prior.thetas) > _MANY_STEPS and scorer.loss.has_kinks and not scorer.is_discrete
+        return stairs or _search_cost(scorer) > 0
 
     def __call__(self, points: Array) -> Choice:
         likelihoods = self.laws.likelihoods(points)
@@ -95,7 +98,7 @@ class BayesOnDensity:
     scorer: Scorer
     model: Model
     prior: Continuous
-    reach: Array
+    reach: Thetas
     rough: bool = False
     _quadratures: dict[int, tuple[BayesOnAtoms, Array]] = field(default_factory=dict, compare=False)
 
@@ -111,10 +114,15 @@ class BayesOnDensity:
         """The work for one data point."""
         return _INTEGRAL_COST + _search_cost(self.scorer)
 
+    @property
+    def noisy(self) -> bool:
+        """Whether the actions come from a search."""
+        return _search_cost(self.scorer) > 0
+
     def __call__(self, points: Array) -> Choice:
         actions, left = np.empty((len(points), *self.scorer.space.shape)), np.arange(len(points))
-        tol, levels = (ROUGH_TOL, [1]) if self.rough else (_QUADRATURE_TOL, [0, 1, 2])
-        for level in levels if self.rough or self.scorer.is_smooth_and_convex() else ():
+        tol, levels = (ROUGH_TOL, [1]) if self.rough else (_QUADRATURE_TOL, [0] if self.noisy else [0, 1, 2])
+        for level in levels if self.rough or self.scorer.is_smooth else ():
             # Whatever goes wrong on fixed nodes, such as a loss that overflows in a tail, is for the integrals.
             with contextlib.suppress(DecisionError):
                 actions[left], exact = on_quadrature(*self.quadrature(level), points[left], tol)
@@ -139,30 +147,11 @@ class BayesOnDensity:
             return best_option(defined(np.column_stack(risks)), tie=1e-13).action
         try:
             return solve_integrated(function, posteriors, {}, Region.of(space, size), _INTEGRAL_TOL)[0].action
-        except Unbounded:
-            if size > 1:
-                return np.concatenate(
-                    [self._best(posteriors.rows(half)) for half in np.array_split(np.arange(size), 2)]
-                )
-            if (end := self._only_finite_end(posteriors)) is None:
+        except DecisionError:
+            # A loss with a pole at an end of the support can leave one action at some data, and many at the others.
+            if size == 1:
                 raise
-            return end
-
-    def _only_finite_end(self, posterior: Distribution) -> Array | None:
-        """A loss with a pole at an end of the support, such as (a - p)^2 / p, can leave only that end as an action."""
-        if self.scorer.space.shape:
-            return None
-        risk, region = (
-            TrueRisk.read(self.scorer.function, self.scorer.space, posterior, {}),
-            Region.of(self.scorer.space, 1),
-        )
-        middle = posterior.quantile(np.array([[0.5]]))[0]
-        for end in (posterior.lower, posterior.upper):
-            if np.isfinite(end) and region.lower <= end <= region.upper:
-                at, beside = risk.integral(end), risk.integral(end + 0.1 * (middle - end))
-                if np.isfinite(at.value) and not at.diverges and beside.diverges:
-                    return end
-        return None
+            return np.concatenate([self._best(posteriors.rows(half)) for half in np.array_split(np.arange(size), 2)])
 
 
 def on_quadrature(rule: BayesOnAtoms, ratios: Array, points: Array, tol: float) -> tuple[Array, Array]:
@@ -188,7 +177,7 @@ def on_quadrature(rule: BayesOnAtoms, ratios: Array, points: Array, tol: float) 
 
 
 def _search_cost(scorer: Scorer) -> int:
-    return SEARCH_COST if scorer.options is None and not scorer.loss.traced else 0
+    return _SEARCH_COST if scorer.options is None and not scorer.loss.traced else 0
 
 
 def bayes_policy(scorer: Scorer, model: Model, prior: Prior) -> BayesOnAtoms | BayesOnDensity:
@@ -196,41 +185,3 @@ def bayes_policy(scorer: Scorer, model: Model, prior: Prior) -> BayesOnAtoms | B
     if isinstance(prior, Atoms):
         return BayesOnAtoms(scorer, model, prior)
     return BayesOnDensity(scorer, model, prior, prior.reach(model))
-
-
-@dataclass(frozen=True)
-class Lookup:
-    """The `choice` at each point of `grid` that is `known`; elsewhere, what `fallback` does."""
-
-    grid: Grid
-    choice: Choice
-    known: Array
-    fallback: BayesOnAtoms
-
-    @cached_property
-    def options(self) -> Array:
-        """The distinct actions of the table."""
-        return np.unique(self.choice.actions[self.known][self.choice.weights[self.known] > 0], axis=0)
-
-    @cached_property
-    def randomized(self) -> bool:
-        """Whether some choice is a mix."""
-        return bool(self.choice.mixed[self.known].any())
-
-    def __call__(self, points: Array) -> Choice:
-        rows = self.grid.locate(points)
-        missing = (rows < 0) | ~self.known[rows]
-        choice = self.choice.rows(rows)
-        if not missing.any():
-            return choice
-        beyond = self.fallback(points[missing])
-        if self.randomized and self.fallback.scorer.options is None:
-            # A randomized rule is described by its options, so even at data beyond the table it takes one of them.
-            distances = np.abs(beyond.actions[:, :1] - self.options).reshape(missing.sum(), len(self.options), -1)
-            beyond = Choice.pure(self.options[distances.max(axis=2).argmin(axis=1)])
-        return choice.replaced(missing, beyond)
-
-
-def cost_of(policy: Policy) -> int:
-    """The work that `policy` does for one data point, counted in atoms of a prior."""
-    return getattr(without_summary(policy), "cost", 1)

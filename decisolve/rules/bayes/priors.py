@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +17,8 @@ from decisolve.posteriors.distributions.tabulated import Tabulated
 from decisolve.posteriors.reading import as_posterior
 from decisolve.rules.model.factors import Coordinate, Gaussian
 from decisolve.rules.model.grids import MAX_POINTS
-from decisolve.rules.model.sampling import Laws, Model, multivariate_factor
+from decisolve.rules.model.laws import Impossible, Laws, Model
+from decisolve.rules.model.sampling import known_vector
 from decisolve.rules.model.thetas import Thetas, read_atoms
 from decisolve.rules.risk.quasi_random import sobol
 
@@ -28,23 +27,8 @@ _PRIOR_DEPTH = 700.0
 _TAILS = np.array([[1e-16, 1e-9, 1e-5, 1e-3]])
 # Beyond those, quantiles are unreliable. Steps grow, or close in on an end, by these factors instead.
 _LEAPS = 2.0 ** (2 ** np.arange(7, -1, -1))
-_QUIET = threading.RLock()
 # A multivariate prior is replaced by this many draws; fewer will do if they are quasi-random, in a plane.
 _DRAWS, _FEW_DRAWS = 2**15, 2**13
-
-
-class Impossible(DecisionError):
-    """Data that cannot occur."""
-
-    def __init__(self, point: Any) -> None:
-        numbers = np.array2string(np.squeeze(point), threshold=12, formatter={"float_kind": "{:g}".format})
-        super().__init__(
-            f"The data {numbers} are impossible: their probability is 0 at every theta considered. Check that y lies "
-            "in the range that sampling gives it, and that the prior allows a theta that could produce it."
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return DecisionError, self.args
 
 
 @dataclass(frozen=True)
@@ -89,7 +73,7 @@ class Continuous:
         middle = law.quantile(np.linspace(0, 1, 66)[None, 1:-1])[0]
         self.thetas = Thetas(middle[np.argsort(np.abs(np.arange(64) - 31.5), kind="stable")])
 
-    def reach(self, model: Model) -> Array:
+    def reach(self, model: Model) -> Thetas:
         """Rising thetas that cover the prior as far out as `model` can be evaluated without overflow."""
         law, inner = self.law, self.thetas.array[:2]
         ends = (
@@ -101,45 +85,49 @@ class Continuous:
             tail = tail[np.isfinite(tail)]
             far = inner[0] + (tail[0] - inner[0]) * _LEAPS if abs(end) == 1e60 else end + (tail[0] - end) / _LEAPS
             sides.append(np.clip([end, *far, *tail], *ends))
-        if not _is_defined(model, np.concatenate([*sides, inner])):
-            for side, steps in enumerate(sides):
-                # A failure among the last few, where the prior has real mass, is the user's to hear of.
-                while len(steps) > 3 and not _is_defined(model, np.append(steps, inner)):
-                    sides[side] = steps = steps[1:]
-        points = [self.thetas.array, law.landmarks()[0], *sides]
-        return np.unique(np.clip(np.concatenate(points), *ends))
+        bulk = np.clip(np.append(self.thetas.array, law.landmarks()[0]), *ends)
+        reach = Thetas(np.unique(np.concatenate([bulk, *sides])))
+        if _is_defined(model, reach):
+            return reach
+        for side, steps in enumerate(sides):
+            # A failure among the last few, where the prior has real mass, is the user's to hear of.
+            while len(steps) > 3 and not _is_defined(model, Thetas(np.append(steps, inner))):
+                sides[side] = steps = steps[1:]
+        return Thetas(np.unique(np.concatenate([bulk, *sides])))
 
-    def quadrature(self, reach: Array, count: int, score: float) -> tuple[Atoms, Array]:
+    def quadrature(self, reach: Thetas, count: int, score: float) -> tuple[Atoms, Array]:
         """About `count` atoms that stand in for the prior, and factors that reweight them to a coarser rule.
 
         They are even in the normal score, up to `score`: there the trapezoid rule converges faster than any power.
         """
         scores = np.linspace(-score, score, count)
         below, above = ndtr(scores[None, scores <= 0]), ndtr(-scores[None, scores > 0])
-        # SciPy warns of a few of these quantiles, and one that is off fails the check.
-        with _QUIET, warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            nodes = np.clip(np.append(self.law.quantile(below), self.law.upper_quantile(above)), reach[0], reach[-1])
+        nodes = np.clip(np.append(self.law.quantile(below), self.law.upper_quantile(above)), *reach.array[[0, -1]])
         scores, nodes = scores[np.isfinite(nodes)], nodes[np.isfinite(nodes)]
         atoms = Atoms.of(Thetas(nodes), np.exp(-(scores**2) / 2))
         kept = (np.arange(len(nodes)) % 2 == 0) & (np.abs(scores) < score - 0.75)
         return atoms, kept / max(kept @ atoms.weights, 1e-300)
 
-    def posteriors(self, model: Model, reach: Array, points: Array) -> Tabulated:
+    def posteriors(self, model: Model, reach: Thetas, points: Array) -> Tabulated:
         """The posterior density at each of the flat data points."""
-        log_density = _LogPosterior(self.law, model, reach[0], reach[-1], points)
+        first, last = reach.array[[0, -1]]
+        log_density = _LogPosterior(self.law, model, first, last, points)
         # A likelihood with a bounded support, or a narrow mode, often sits at the data themselves.
         hints = np.column_stack([points[:, :32], points.mean(axis=1), (points.min(axis=1) + points.max(axis=1)) / 2])
-        grid = np.clip(np.hstack([np.repeat(reach[None], len(points), axis=0), hints]), reach[0], reach[-1])
-        possible = (log_density(np.arange(len(points)), grid) > -np.inf).any(axis=1)
-        if not possible.all():
-            raise Impossible(points[~possible][0])
+        hints = np.clip(hints, first, last)
+        grid = np.hstack([np.repeat(reach.array[None], len(points), axis=0), hints])
+        logs = model.at(reach).likelihoods(points)(slice(None))
+        doubtful = np.flatnonzero(~((logs > -np.inf) & (self.law.log_density(reach.array[None]) > -np.inf)).any(axis=1))
+        impossible = doubtful[(log_density(doubtful, hints[doubtful]) == -np.inf).all(axis=1)]
+        if len(impossible):
+            raise Impossible(points[impossible[0]])
         lower, upper = np.repeat(self.law.lower, len(points)), np.repeat(self.law.upper, len(points))
         return read_densities(log_density, lower, upper, grid)
 
 
-def _is_defined(model: Model, thetas: Array) -> bool:
+def _is_defined(model: Model, thetas: Thetas) -> bool:
     try:
-        model.at(Thetas(thetas))
+        model.at(thetas)
     except (DecisionError, ArithmeticError):
         return False
     return True
@@ -155,9 +143,9 @@ class _LogPosterior:
 
     def __call__(self, rows: Array, x: Array) -> Array:
         x = np.broadcast_to(x, (len(rows), x.shape[1]))
-        logs = self.prior.log_density(x.reshape(1, -1))[0]
         if not x.size:
             return np.zeros(x.shape)
+        logs = self.prior.log_density(x.reshape(1, -1))[0]
         owners, thetas = np.repeat(rows, x.shape[1]), np.clip(np.nan_to_num(x.ravel()), self.lower, self.upper)
         step = max(16, 2**20 // self.points.shape[1])
         with np.errstate(invalid="ignore"):
@@ -216,24 +204,8 @@ def _draws(prior: Any, family: Multivariate) -> Array:
         levels = sobol(len(shapes), _FEW_DRAWS if len(shapes) <= 3 else _DRAWS)
         gammas = np.maximum(gammaincinv(shapes, levels), 1e-300)
         return gammas / gammas.sum(axis=1, keepdims=True)
-    factor = None if family.batch.shape else multivariate_factor(prior, family)
+    factor = known_vector(prior)
     if isinstance(factor, Gaussian):
         return factor.draw(sobol(factor.width, _FEW_DRAWS if factor.width <= 2 else _DRAWS)[None])[0]
     draws = family.draws(_DRAWS).reshape(_DRAWS, *family.event_shape)
     return draws if family.discrete else draws.astype(np.float64)
-
-
-def check_possible(laws: Laws, points: Array) -> None:
-    """Refuse data of which some number lies outside its support under all of `laws`."""
-    for factor, part in zip(laws.factors, laws.split(points)):
-        if not isinstance(factor, Coordinate):
-            continue
-        numbers = part[:, :, 0]
-        bad = (numbers < factor.law.lower.min()) | (numbers > factor.law.upper.max())
-        if factor.discrete and factor.law.on_integers() is factor.law:
-            bad |= numbers % 1 != 0
-        elif factor.discrete:
-            distinct = np.unique(numbers)
-            bad |= np.isin(numbers, distinct[factor.law.log_density(distinct[None]).max(axis=0) == -np.inf])
-        if bad.any():
-            raise Impossible(points[bad.any(axis=1)][0])

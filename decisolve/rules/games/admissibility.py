@@ -9,14 +9,15 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.errors import Unbounded
-from decisolve.rules.bayes.policies import BayesOnAtoms, Lookup
-from decisolve.rules.bayes.priors import Atoms, Impossible
+from decisolve.rules.bayes.policies import BayesOnAtoms
+from decisolve.rules.bayes.priors import Atoms
 from decisolve.rules.games.game import Game, Stage
 from decisolve.rules.games.minimax import policy_of, solve_game
 from decisolve.rules.games.steps import around_steps
 from decisolve.rules.model.choices import Policy
 from decisolve.rules.model.grids import Cells, Grid, data_grid
-from decisolve.rules.model.sampling import Model
+from decisolve.rules.model.laws import Impossible, Model
+from decisolve.rules.model.lookup import Lookup
 from decisolve.rules.model.scoring import Scorer, average, weighted
 from decisolve.rules.model.summaries import Summarised
 from decisolve.rules.model.thetas import Box, Thetas, grid_of
@@ -57,16 +58,21 @@ class Inquiry:
         for row in np.flatnonzero(self.finite & (self.regrets <= 1e-12 * self.regrets.max() + self.rounding))[:4]:
             if self._is_proof(certain := Atoms(self.thetas[[row]], np.ones(1))):
                 return certain
+        # A rule that can be beaten at every theta shows it long before the game is solved.
+        quick = self.game.roughly()
+        if (
+            quick
+            and quick.play.risks.max() < -10 * quick.play.gap
+            and self._is_better(rival := policy_of(self.game, quick))
+        ):
+            return rival
         outcome = solve_game(self.game, self.grid)
         stage, spread = outcome.stage, outcome.play.spread
         if outcome.play.risks.max() > -1e-7 * spread:
             for prior in self._priors(stage):
                 if self._is_proof(prior):
                     return prior
-        for rival in self._rivals(stage, outcome.policy):
-            if self._dominates(rival) and self._holds_between(rival):
-                return rival
-        return None
+        return next(filter(self._is_better, self._rivals(stage, outcome.policy)), None)
 
     def _on_summary(self, policy: Policy) -> Policy | None:
         """The rule on the data that the game reads; None if it reads more than they hold."""
@@ -220,6 +226,9 @@ class Inquiry:
             start = replace(stage.play, choice=policy.choice.replaced(known, own))
             for share in (1e-2, 1e-4):
                 yield policy_of(self.game, self.game.floored(replace(stage, play=start), share))
+
+    def _is_better(self, rival: Policy) -> bool:
+        return self._dominates(rival) and self._holds_between(rival)
 
     def _holds_between(self, rival: Policy) -> bool:
         """Whether a search of the range, if there is one, finds no theta at which the rival does worse."""

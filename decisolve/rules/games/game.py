@@ -14,14 +14,14 @@ from decisolve.rules.games.steps import finer_cells
 from decisolve.rules.games.table import Play, Table
 from decisolve.rules.model.choices import Choice, Policy
 from decisolve.rules.model.grids import MAX_POINTS, Grid, check_size, data_grid, too_large
-from decisolve.rules.model.sampling import Model
+from decisolve.rules.model.laws import Model
 from decisolve.rules.model.scoring import Offset, Scorer
 from decisolve.rules.model.summaries import Summarised, sufficient_summary
 from decisolve.rules.model.thetas import Box, Thetas, grid_of, product
 from decisolve.rules.risk.search import grid_axes, peaks
 
 _MAX_ROUNDS = 30
-_FIRST_THETAS = 48
+FIRST_THETAS = 48
 # Shares of the prior that are spread over all thetas, in turn, to pick an undominated rule among the minimax ones.
 _FLOORS = (1e-3, 1e-6)
 
@@ -79,13 +79,24 @@ class Game:
         offsets = self.offsets if known is None else self.offset(thetas)
         return self._exchange(grid, Table(self.scorer, thetas, grid.probabilities(laws.expanded), offsets), smooth=True)
 
+    def roughly(self) -> Stage | None:
+        """A few steps of Newton's method on the game's own thetas; None if the loss has no curvature."""
+        if self.scorer.options is not None:
+            return None
+        table = self.table(grid := data_grid(self.laws, cells=False))
+        play = newton_play(table, table.first_rows(FIRST_THETAS), 1.0, discrete=False)
+        return None if play is None else Stage(grid, table, play)
+
     def mixed(self, grid: Grid | None = None) -> Stage:
         """Solve by linear programs over mixed rules, refining any cells of the data around the rule's steps."""
         grid = grid or data_grid(self.laws, cells=True)
-        table = Table(self.scorer, self.thetas, grid.probabilities(self.laws.expanded), self.offsets)
-        stage = self._exchange(grid, table, smooth=False)
+        stage = self._exchange(grid, self.table(grid), smooth=False)
         assert stage is not None
         return stage
+
+    def table(self, grid: Grid) -> Table:
+        """The table of `grid` at the game's own thetas."""
+        return Table(self.scorer, self.thetas, grid.probabilities(self.laws.expanded), self.offsets)
 
     def undominated(self, stage: Stage) -> Stage:
         """A rule that is as good as that of `stage` at worst, and Bayes for a prior that is positive everywhere."""
@@ -121,7 +132,7 @@ class Game:
         limit: float = np.inf,
     ) -> Stage | None:
         """Solve the table, add the thetas at which its rule does worst and the cells it needs, and repeat."""
-        first = table.first_rows(_FIRST_THETAS)
+        first = table.first_rows(FIRST_THETAS)
         working = first if start is None else np.union1d(first, _support(start.prior))
         guess, best, stalled = None if start is None else start.choice, None, 0
         for _ in range(_MAX_ROUNDS):
@@ -161,7 +172,7 @@ class Game:
         assert box is not None
 
         def curve(points: Array) -> Array:
-            return self._risks(grid, choice, box.thetas(points))
+            return self.risks(grid, choice, box.thetas(points))
 
         target, support = play.goal(self.tol), _support(play.prior)
         atoms = table.thetas.array[support].reshape(len(support), -1)
@@ -171,7 +182,8 @@ class Game:
         prior = np.append(play.prior, np.zeros(len(new.thetas)))
         return table.extended(new), replace(play, risks=np.append(play.risks, new.risks(choice)), prior=prior)
 
-    def _risks(self, grid: Grid, choice: Choice, thetas: Thetas) -> Array:
+    def risks(self, grid: Grid, choice: Choice, thetas: Thetas) -> Array:
+        """The risks at any thetas, less their offsets, of a rule on `grid`."""
         step = max(1, 2**23 // grid.size)
         parts = [self.table_at(grid, thetas[at : at + step]).risks(choice) for at in range(0, len(thetas), step)]
         return np.concatenate(parts)

@@ -9,14 +9,16 @@ from functools import partial
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.rules.bayes.policies import BayesOnAtoms, Lookup
+from decisolve.rules.bayes.policies import BayesOnAtoms
 from decisolve.rules.bayes.priors import Atoms
 from decisolve.rules.games.game import Game, Stage
 from decisolve.rules.games.mixing import Budget, mixed_play
+from decisolve.rules.games.staircases import solve_on_cells, solve_staircase
 from decisolve.rules.games.steps import purified
 from decisolve.rules.games.table import Play, Table, heaviest
 from decisolve.rules.model.choices import Choice, Policy
-from decisolve.rules.model.grids import MAX_TABLE, Cells, Grid, Nodes, data_grid
+from decisolve.rules.model.grids import MAX_TABLE, Cells, Grid, Nodes
+from decisolve.rules.model.lookup import Lookup
 from decisolve.rules.model.scoring import REALS, Scorer
 from decisolve.rules.model.thetas import Thetas
 from decisolve.rules.risk.curve import RiskCurve
@@ -49,8 +51,11 @@ class Outcome:
 
 def solve_game(game: Game, grid: Grid | None = None) -> Outcome:
     """Newton's method where it closes the gap, and otherwise linear programs, on `grid` if it is given."""
-    smooth = _by_newton(game)
-    if smooth is not None:
+    stairs = None if grid else solve_staircase(game)
+    if stairs and stairs.play.gap <= (1e-3 * stairs.play.spread if game.box else 4 * stairs.play.goal(game.tol)):
+        return Outcome(stairs, policy_of(game, stairs))
+    smooth = Outcome(stairs, policy_of(game, stairs)) if stairs else _by_newton(game)
+    if smooth is not None and not stairs:
         # On continuous data, a rule that is constant on cells cannot improve on a nearly closed gap.
         enough = 1e-4 * smooth.play.spread if game.laws.continuous else 0.0
         if smooth.doubt <= max(4 * smooth.play.goal(game.tol), enough):
@@ -64,7 +69,8 @@ def policy_of(game: Game, stage: Stage) -> Policy:
     bayes = _bayes(game, Atoms.of(stage.table.thetas, stage.play.prior))
     if any(isinstance(axis, Nodes) for axis in stage.grid.axes):
         return bayes
-    return Lookup(stage.grid, stage.play.choice, stage.table.probabilities.max(axis=1) > 1e-250, bayes)
+    known = stage.table.probabilities.max(axis=1) > 1e-250
+    return Lookup(stage.grid, stage.play.choice, known, bayes, numerical=game.scorer.options is None)
 
 
 def _bayes(game: Game, prior: Atoms) -> BayesOnAtoms:
@@ -73,19 +79,25 @@ def _bayes(game: Game, prior: Atoms) -> BayesOnAtoms:
 
 
 def _by_newton(game: Game) -> Outcome | None:
-    """On continuous data the table's quadrature is checked by adaptive integration, and made finer if it fails."""
+    """On continuous data the table's quadrature is checked by another, and made finer if it fails."""
     stage, halvings = game.smooth(), 0
     if stage is None or not game.laws.continuous:
         return None if stage is None else Outcome(stage, policy_of(game, stage))
+    is_costly = game.laws.continuous > 1 or not game.scorer.loss.traced
     for last in (False, False, True):
         play = stage.play
         if play.gap > 1e-3 * play.spread:
             return None
         rows = np.unique([*heaviest(play.prior, 12), *stage.table.thetas.spread_out(8), play.risks.argmax()])
-        is_costly = game.laws.continuous > 1 or not game.scorer.loss.traced
-        outcome = _integrated(game, stage, rows, partial(_on_finer_nodes, game, stage) if is_costly else None)
         allowed = max(play.goal(game.tol), play.gap)
-        if outcome.error <= allowed or is_costly:
+        outcome = _integrated(game, stage, rows, partial(_on_finer_nodes, game, stage))
+        if is_costly or (game.scorer.is_smooth and outcome.error <= allowed):
+            return outcome
+        # Kinks can make the rule so steep that every integral of it is slow, and a search needs hundreds.
+        is_steep = outcome.error > 1e-4 * play.spread and len(game.axes) == game.laws.width == 1
+        if is_steep and (stairs := solve_on_cells(game, 4)):
+            return Outcome(stairs, policy_of(game, stairs))
+        if (outcome := _integrated(game, stage, rows)).error <= allowed:
             return outcome
         # A kink in the loss or the rule leaves an error that falls with the cube of the panels' width.
         room = int(np.log2(min(_MAX_NODES, MAX_TABLE / 8 / len(play.prior)) / stage.grid.size))
@@ -113,8 +125,8 @@ def _integrated(game: Game, stage: Stage, rows: Array, curve: Curve | None = Non
 
 
 def _on_finer_nodes(game: Game, stage: Stage, thetas: Thetas) -> tuple[Array, Array]:
-    """The rule's risks by a second fixed quadrature, where an adaptive one would solve at too many points."""
-    grid = data_grid(game.laws, cells=False, halvings=1)
+    """The rule's risks by a second fixed quadrature, which solves at far fewer points than an adaptive one."""
+    grid = Grid(tuple(axis.halved() if isinstance(axis, Nodes) else axis for axis in stage.grid.axes))
     table = game.table_at(grid, thetas)
     return table.risks(policy_of(game, stage)(grid.points)) + table.offsets, np.zeros(len(thetas))
 
@@ -203,7 +215,7 @@ def least_favourable(game: Game, stage: Stage) -> Atoms:
     """The prior without the traces that an interior solution leaves, and with each cluster of a range made one atom."""
     play, thetas = stage.play, stage.table.thetas
     full = Atoms.of(thetas, play.prior)
-    if game.box is None and play.smooth:
+    if play.smooth and (game.box is None or isinstance(stage.grid.axes[0], Cells)):
         idle = (play.prior < 1e-9 * play.prior.max()) & (play.risks < play.bayes_risk - 1e-7 * play.spread)
         return Atoms.of(thetas, play.prior * ~idle)
 

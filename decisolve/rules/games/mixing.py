@@ -10,13 +10,12 @@ from decisolve.rules.games.interior import solve_mixed_game
 from decisolve.rules.games.table import Play, Table, goal, heaviest
 from decisolve.rules.model.choices import Choice
 from decisolve.rules.model.scoring import Scorer, average, weighted
-from decisolve.spaces import Finite, Integers
 
 MAX_ROUNDS = 60
 MAX_PAYOFFS = 2**26
 _MANY_POINTS = 500
-# How many of the actions that are ideal for some theta are offered at each data point, and how many old ones stay.
-_IDEALS, _KEPT = 12, 10
+# How many of the knots of the loss are offered at each data point, and how many old ones stay.
+_KNOTS, _KEPT = 12, 10
 
 
 class Budget:
@@ -42,13 +41,13 @@ def mixed_play(table: Table, working: Array, tol: float, budget: Budget, floor: 
     prior[working] += (1 - floor.sum()) / len(working)
     reply, value, _, spread = _reply(table, prior)
     pool = reply[:, None] if start is None else np.concatenate([reply[:, None], start.actions], axis=1)
-    ideals = _ideals(table)
+    knots = table.knots()
     # A reply by branch and bound, or by search, takes about as long as this much arithmetic.
-    is_quick = table.scorer.options is not None or (ideals is not None and table.scorer.is_convex(table.thetas))
+    is_quick = table.scorer.options is not None or (knots is not None and table.scorer.is_convex(table.thetas))
     reply_cost = 0 if is_quick else 3e7 + 1e6 * len(reply)
     best, best_gap, stalled, offered = None, np.inf, 0, None
     for _ in range(MAX_ROUNDS):
-        pool = _candidates(table, pool, ideals if ideals is None or not is_quick else ideals[working], len(working))
+        pool = _candidates(table, pool, None if knots is None else knots[working], len(working))
         restricted = _Restricted(table, working, pool, floor, value, spread or 1.0)
         mixes, prior = restricted.solve(goal(tol * 1e-3, spread, value), offered)
         columns = np.count_nonzero(mixes) - len(pool) + len(working)
@@ -95,27 +94,17 @@ def _reply(table: Table, prior: Array) -> tuple[Array, float, float, float]:
     return actions, value, lower_bound, spread or table.spread(actions, np.bincount(heavy, weights, len(prior)))
 
 
-def _ideals(table: Table) -> Array | None:
-    """The best action for each theta, which is where a scalar loss usually has its kink."""
-    if table.scorer.options is not None or table.scorer.space.shape or not table.scorer.loss.traced:
-        return None
-    try:
-        return table.scorer.ideal(table.thetas).action
-    except Unbounded:
-        return None
-
-
-def _candidates(table: Table, pool: Array, ideals: Array | None, thetas: int) -> Array:
-    """The actions (points, k, *shape) on offer: every option, or the pool and the ideals nearest to its first."""
+def _candidates(table: Table, pool: Array, knots: Array | None, thetas: int) -> Array:
+    """The actions (points, k, *shape) on offer: every option, or the pool and the knots nearest to its first."""
     options = table.scorer.options
     if options is not None:
         return np.broadcast_to(options, (len(pool), len(options)))
-    if ideals is None:
+    if knots is None:
         return pool
-    ideals = np.unique(ideals)
-    count = min(len(ideals), 600, max(_IDEALS, 2**17 // (len(pool) * thetas)))
-    first = np.clip(np.searchsorted(ideals, pool[:, 0]) - count // 2, 0, len(ideals) - count)
-    return np.concatenate([pool, ideals[first[:, None] + np.arange(count)]], axis=1)
+    knots = np.unique(knots)
+    count = min(len(knots), 600, max(_KNOTS, 2**17 // (len(pool) * thetas)))
+    first = np.clip(np.searchsorted(knots, pool[:, 0]) - count // 2, 0, len(knots) - count)
+    return np.concatenate([pool, knots[first[:, None] + np.arange(count)]], axis=1)
 
 
 class _Restricted:
@@ -168,7 +157,7 @@ class _Restricted:
             empty = np.flatnonzero(~kept.any(axis=1))
             kept[empty, regrets[empty].argmin(axis=1)] = 1.0
             forms.append(Choice(self.pool, kept).compact())
-        if self._averages():
+        if not self.table.scorer.is_discrete:
             forms = [Choice.pure(form.mean()) for form in (forms[1], forms[-1])] + forms
         forms.insert(0, Choice.pure(reply))
         scores = [self._score(form) for form in forms]
@@ -180,7 +169,7 @@ class _Restricted:
         order = np.lexsort((self._regrets(prior), np.where(mixes > 1e-7, -mixes, 0.0)), axis=1)
         kept = self.pool[np.arange(len(order))[:, None], order[:, : min(max(_KEPT, used + 2), 4 * _KEPT)]]
         fresh = [reply]
-        if self._averages():
+        if not self.table.scorer.is_discrete:
             mean = Choice(self.pool, mixes).mean()
             fresh = [mean, reply, (mean + reply) / 2, mean + (reply - mean) / 8]
         return np.concatenate([np.stack(fresh, axis=1), kept], axis=1)
@@ -191,10 +180,6 @@ class _Restricted:
         close = (regrets <= np.quantile(regrets[regrets > 0], 0.1, method="lower")) if regrets.any() else self.allowed
         close[np.arange(len(reply)), reply.astype(np.intp)] = True
         return close if offered is None else close | offered
-
-    def _averages(self) -> bool:
-        """Whether the average of two actions is an action."""
-        return not isinstance(self.table.scorer.space, Finite | Integers)
 
     def _score(self, choice: Choice) -> float:
         """What the game minimises."""

@@ -8,7 +8,9 @@ from decisolve.arrays import Array
 from decisolve.rules.games.interior import prior_step, reach
 from decisolve.rules.games.replies import Replies
 from decisolve.rules.games.table import Play, Table, goal
+from decisolve.rules.games.thresholds import Thresholds
 from decisolve.rules.model.choices import Choice
+from decisolve.rules.model.grids import Cells
 from decisolve.spaces import Reals
 
 _MAX_STEPS = 300
@@ -22,8 +24,9 @@ def newton_play(table: Table, working: Array, tol: float, *, discrete: bool) -> 
     space = table.scorer.space
     if not isinstance(space, Reals) or space.constraints is not None or (space.shape and not table.scorer.loss.traced):
         return None
-    climb = _Climb(table, working)
-    if not climb.spread > 0 or not climb.replies.is_curved(climb.reply.expansion, climb.prior, climb.spread):
+    replies = Replies(table.columns(working))
+    climb = _Climb(table, working, replies)
+    if not climb.spread > 0 or not replies.is_curved(climb.reply.actions, climb.prior, climb.spread):
         return None
     # The rule at unlikely data, and the prior's support, settle long after the risk does: go well past the goal.
     prior = climb.run(tol / 200)
@@ -32,12 +35,23 @@ def newton_play(table: Table, working: Array, tol: float, *, discrete: bool) -> 
         if play.gap > play.goal(tol) or not climb.is_unsettled():
             return play
         # The least favourable prior can span dozens of orders of magnitude, and its tails need many thetas.
-        found = _Climb(table, np.union1d(climb.working, table.thetas.spread_out(_SETTLING_THETAS))).settle(tol)
+        working = np.union1d(climb.working, table.thetas.spread_out(_SETTLING_THETAS))
+        found = _Climb(table, working, Replies(table.columns(working))).settle(tol)
         settled = play if found is None else _play(table, found, climb.spread)
         return settled if settled.gap <= play.goal(tol) else play
     # Integrals take the rule at many points, so it pays to drop the traces of weight on thetas that do not count.
-    play = _play(table, prior * (prior > 1e-8 * prior.max()), climb.spread)
+    play = _play(table, prior * (prior > 1e-10 * prior.max()), climb.spread)
     return play if play.gap <= play.goal(tol) else min(play, _play(table, prior, climb.spread), key=lambda p: p.gap)
+
+
+@np.errstate(all="ignore")
+def threshold_play(replies: Thresholds, tol: float) -> tuple[Cells, Play]:
+    """Solve the table of `replies` on all its thetas. The rule is one on the cells between its thresholds."""
+    table = replies.table
+    climb = _Climb(table, np.arange(len(table.thetas)), replies)
+    prior = climb.run(tol)
+    (cells, choice), risks = replies.rule(prior), replies(prior).risks
+    return cells, Play(choice, risks, prior, float(prior @ risks), -np.inf, climb.spread, smooth=True)
 
 
 def _play(table: Table, prior: Array, spread: float) -> Play:
@@ -51,15 +65,15 @@ def _play(table: Table, prior: Array, spread: float) -> Play:
 class _Climb:
     """A primal-dual ascent of the Bayes risk. `slack` is how far each working theta's risk is below the worst."""
 
-    def __init__(self, table: Table, working: Array) -> None:
-        self.table, self.working, self.replies = table, working, Replies(table.columns(working))
+    def __init__(self, table: Table, working: Array, replies: Replies | Thresholds) -> None:
+        self.table, self.working, self.replies = table, working, replies
         prior = np.full(len(working), 1 / len(working))
         actions = self.replies.table.reply(prior)[0]
         self.spread, self.barrier = self.replies.table.spread(actions, prior), np.inf
         self._start(prior, actions, 1e-3 * self.spread)
 
     def _start(self, prior: Array, actions: Array, accuracy: float) -> None:
-        self.prior, self.reply = prior, self.replies(prior, self.replies.expand(actions), accuracy)
+        self.prior, self.reply = prior, self.replies(prior, actions, accuracy)
         risks = self.reply.risks
         self.slack = risks.max() - risks + max(risks.max() - self.value, accuracy) / 10
 
@@ -76,7 +90,7 @@ class _Climb:
         best, best_gap, stalled, checked = self.whole_prior, np.inf, 0, 0.03 * self.spread
         for _ in range(_MAX_STEPS):
             gap, target = self.reply.risks.max() - self.value, goal(tol / 50, self.spread, self.value)
-            if gap <= max(checked / 20, target):
+            if gap <= max(checked / 100, target):
                 checked = gap
                 if self._admit(max(gap, target) / 3):
                     gap = checked = self.reply.risks.max() - self.value

@@ -97,10 +97,12 @@ def _exchange(scorer: Scorer, nature: _Nature) -> Solution:
     region, grid = Region.of(scorer.space, 1), nature.grid
     rows = grid.spread_out(4)
     members = [(grid[[row]], float(nature.offsets[row])) for row in rows]
+    # A descent finds its action as sharply whatever gap is asked for. A smaller one would only call for more proof.
+    tol = _TOL if not scorer.space.shape and scorer.is_convex(grid) else _POLISH
     best, lower_bound = None, -np.inf
     for _ in range(_MAX_ROUNDS):
         objective = Objective(_largest(scorer.loss, members), grid[rows].shared, None, {})
-        found = solve(objective, region, _POLISH)
+        found = solve(objective, region, tol)
         theta, risk, spread = nature(found.action[0])
         spread, lower_bound = max(spread, float(found.spread[0])), max(lower_bound, float(found.lower_bound[0]))
         if best is None or risk <= best.risk[0]:

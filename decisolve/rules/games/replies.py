@@ -34,7 +34,7 @@ class Reply:
     actions: Array
     risks: Array
     root: Array
-    expansion: Expansion
+    expansion: Expansion | Array
 
 
 class Replies:
@@ -46,14 +46,15 @@ class Replies:
         self.lower, self.upper = region.lower.reshape(1, -1), region.upper.reshape(1, -1)
         self.bounded = np.isfinite([self.lower, self.upper]).any()
 
-    def is_curved(self, near: Expansion, prior: Array, spread: float) -> bool:
+    def is_curved(self, actions: Array, prior: Array, spread: float) -> bool:
         """Whether the posterior risk bends upwards, for most of the data."""
-        marginal = self.table.probabilities @ prior
+        near, marginal = self.expand(actions), self.table.probabilities @ prior
         steep = (np.abs(near.slopes) @ prior).sum(axis=1) ** 2 / (marginal * spread)
         return bool(marginal @ (np.einsum("yii->y", near.bends @ prior) > 1e-4 * steep) > 0.5)
 
-    def __call__(self, prior: Array, near: Expansion, accuracy: float) -> Reply:
-        """The Bayes rule for `prior`, near enough that its risks are within `accuracy`."""
+    def __call__(self, prior: Array, start: Expansion | Array, accuracy: float) -> Reply:
+        """The Bayes rule for `prior`, from an earlier rule; near enough that its risks are within `accuracy`."""
+        near = start if isinstance(start, Expansion) else self.expand(start)
         probabilities = self.table.probabilities
         marginal = probabilities @ prior + 1e-300
         last, last_risk, step = near.actions, near.losses @ prior, self._step(near, prior)[0]

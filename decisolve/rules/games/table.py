@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from decisolve.arrays import Array
+from decisolve.errors import Unbounded
 from decisolve.rules.model.choices import Choice
 from decisolve.rules.model.scoring import Scorer, average, best_option, checked, weighted
 from decisolve.rules.model.thetas import Thetas
+from decisolve.spaces import Region
 
 # The linear system of an interior-point step has a row for each working theta.
 MAX_WORKING = 1500
@@ -127,6 +129,27 @@ class Table:
         if width == 0:
             return float(self.scorer.best(self.thetas, prior[None]).spread[0])
         return float(spread if spread > 1e-12 * width else width)
+
+    @np.errstate(all="ignore")
+    def knots(self) -> Array | None:
+        """For each theta, the actions (thetas, k) at which a scalar loss is least or seems to have a kink or a jump."""
+        scorer = self.scorer
+        if scorer.options is not None or scorer.space.shape or not scorer.loss.traced:
+            return None
+        try:
+            ideals = scorer.ideal(self.thetas).action[:, None]
+        except Unbounded:
+            return None
+        if scorer.is_discrete:
+            return ideals
+        # Well to each side of the ideal a switch is usually straight, and its root lies on that line.
+        width = np.ptp(ideals) or 1.0
+        near, far = (ideals + width * np.array([-side, side]) for side in (1.0, 2.0))
+        at_near, at_far = (scorer.loss.switches(actions, self.thetas.separate, {}) for actions in (near, far))
+        roots = np.hstack([ideals, *(near - at_near * (far - near) / (at_far - at_near))])
+        region = Region.of(scorer.space, 1)
+        distinct = np.isfinite(roots) & (np.abs(roots - ideals) > 1e-9 * width + 1e-14 * np.abs(ideals))
+        return np.where(distinct, np.clip(roots, region.lower, region.upper), ideals)
 
     def first_rows(self, count: int) -> Array:
         """About `count` thetas to start from, and any more that it takes to make every data point likely."""

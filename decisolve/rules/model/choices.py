@@ -116,3 +116,13 @@ class Choice:
 
 # A rule as the solvers see it: from flat data points (points, numbers) to the choices there.
 Policy: TypeAlias = Callable[[Array], Choice]
+
+
+def cost_of(policy: Policy) -> int:
+    """The work that `policy` does for one data point, counted in atoms of a prior."""
+    return getattr(policy, "cost", 1)
+
+
+def is_noisy(policy: Policy) -> bool:
+    """Whether the actions of `policy` have a fine grain that no integral should try to resolve."""
+    return getattr(policy, "noisy", False)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.special import gammaln, ndtri, xlogy
+from scipy.special import betaln, gammaln, ndtri, xlogy
 
 from decisolve.arrays import Array
 from decisolve.posteriors.distributions.distribution import Distribution
@@ -19,8 +21,16 @@ from decisolve.posteriors.distributions.scipy_families import Classic
 TABLE_DEPTH = 45.0
 # A finite support of up to this many values is summed whole.
 _WHOLE_SUPPORT = 2048
-# Families whose own formulas broadcast their arguments.
-_BROADCASTING = ("norm", "poisson", "binom", "gamma", "expon", "logistic", "laplace")
+# Counts that move one way as any one parameter grows.
+_ORDERED = ("poisson", "binom", "nbinom", "geom")
+# The log densities of the commonest families. SciPy's methods expand every argument to the size of the table before
+# they start, which makes them several times slower.
+_FORMULAS: dict[str | None, Callable[..., Array]] = {
+    "norm": lambda y: y * y / -2 - math.log(2 * math.pi) / 2,
+    "gamma": lambda y, a: xlogy(a - 1, y) - y - gammaln(a),
+    "poisson": lambda y, mu: _log_power(mu, y) - mu - gammaln(y + 1),
+    "binom": lambda y, n, p: _log_power(p, y) + _log_power(1 - p, n - y) - (np.log1p(n) + betaln(n - y + 1, y + 1)),
+}
 
 
 class Factor:
@@ -89,23 +99,36 @@ class Coordinate(Factor):
     def discrete(self) -> bool:  # type: ignore[override]
         return self.law.discrete
 
+    @property
+    def support_moves(self) -> bool:
+        """Whether an end of the support depends on theta."""
+        return any((end != end[0]).any() for end in (self.law.lower, self.law.upper))
+
+    @cached_property
+    def quartiles(self) -> Array:
+        """The lower and upper quartile (size, 2)."""
+        return self.law.quantile(np.array([[0.25, 0.75]]))
+
     def log_density(self, points: Array) -> Array:
-        return self.law.log_density(points[:, :, 0])
+        logs = self._by_formula(points[:, :, 0].T)
+        return self.law.log_density(points[:, :, 0]) if logs is None else logs.T
 
     def log_likelihood(self, points: Array) -> Array:
-        # SciPy's public methods expand every argument to the size of the table, which takes most of their time.
-        if self.family not in _BROADCASTING or not len(points):
-            return super().log_likelihood(points)
+        logs = self._by_formula(points)
+        return super().log_likelihood(points) if logs is None else logs
+
+    def _by_formula(self, y: Array) -> Array | None:
+        """The log density (m, size) at y (m, size | 1); None without a formula, or if some y is outside a support."""
+        if self.family not in _FORMULAS or not y.size:
+            return None
         shapes = {name: values if np.ptp(values) else values[0] for name, values in self.parameters.items()}
         loc, scale = shapes.pop("loc"), shapes.pop("scale", 1.0)
-        inside = self.law.lower.max() <= points.min() and points.max() <= self.law.upper.min()
-        if not inside or (self.discrete and ((points - loc) % 1).any()):
-            return super().log_likelihood(points)
-        import scipy.stats
-
-        formula = getattr(getattr(scipy.stats, self.family), "_logpmf" if self.discrete else "_logpdf")
+        inside = self.law.lower.max() <= y.min() and y.max() <= self.law.upper.min()
+        if not inside or (self.discrete and ((y - loc) % 1).any()):
+            return None
         with np.errstate(all="ignore"):
-            logs = formula((points - loc) / scale, **shapes) - np.log(scale)
+            logs = _FORMULAS[self.family]((y - loc) / scale, **shapes)
+        logs -= np.log(scale)
         return logs if logs.shape[1] == self.size else np.repeat(logs, self.size, axis=1)
 
     def rows(self, rows: Any) -> Coordinate:
@@ -133,9 +156,12 @@ class Coordinate(Factor):
         return np.unique(self.law.from_integers(steps))[:, None]
 
     def _window(self, depth: float) -> tuple[Array, Array]:
-        """The least and greatest likely value at each theta, as points of `law.on_integers()`."""
+        """The least and greatest likely value at each theta that may be extreme, as points of `law.on_integers()`."""
         if depth not in self._windows:
             law = self.law.on_integers()
+            varying = [values for values in self.parameters.values() if np.ptp(values)]
+            if self.family in _ORDERED and len(varying) == 1 and law is self.law and self.size > 17:
+                law = law.rows(np.argsort(varying[0])[np.linspace(0, self.size - 1, 17).astype(np.intp)])
             window = law.lower, law.upper
             if not (law.upper - law.lower < _WHOLE_SUPPORT).all():
                 quartiles = law.quantile(np.array([[0.25, 0.75]]))
@@ -143,6 +169,11 @@ class Coordinate(Factor):
                 window = _reach(law, quartiles[:, 0], -step, depth), _reach(law, quartiles[:, 1], step, depth)
             self._windows[depth] = window
         return self._windows[depth]
+
+
+def _log_power(base: Array, power: Array) -> Array:
+    """`xlogy(power, base)`, with one logarithm for each base rather than each pair."""
+    return power * np.log(base) if np.all(base > 0) else np.where(power == 0, 0.0, power * np.log(base))
 
 
 def _reach(law: Distribution, start: Array, step: Array, depth: float) -> Array:

@@ -11,12 +11,11 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
-from decisolve.losses.loss import TracedLoss, state_key
-from decisolve.losses.tracer.tracing import Slot, trace
 from decisolve.rules.model.choices import Choice, Mix
 from decisolve.rules.model.layout import Layout
 from decisolve.rules.model.sampling import Sampling
 from decisolve.rules.model.thetas import Thetas
+from decisolve.rules.model.tracing import vectorised
 from decisolve.spaces import Finite, Reals, Space
 
 _PROBES = 16
@@ -40,7 +39,7 @@ class FunctionPolicy:
             raise DecisionError(f"A rule is a function of the data, such as lambda y: y / 10, but got {function!r}.")
         self.function, self.layout, self.space = function, layout, space
         self._ways: list[Callable[[Array], Array]] = [self._on_arrays, self._through_trace]
-        self._traced: TracedLoss | None = None
+        self._traced: Callable[[list[Array]], Array] | None = None
         self._checked = False
         self._indexes: dict[Any, int] = {}
         for index, option in enumerate(space.options if isinstance(space, Finite) else ()):
@@ -80,11 +79,9 @@ class FunctionPolicy:
     def _through_trace(self, points: Array) -> Array:
         """A rule with `if`, or with sums over y, is traced as a loss is."""
         if self._traced is None:
-            slots = [Slot(state_key(str(part)), shape) for part, shape in enumerate(self.layout.full_shapes)]
-            call = lambda function, given: function(self._as_y([given[slot.key] for slot in slots]))
-            self._traced = TracedLoss(*trace(self.function, call, slots), ())
-        states = {str(number): part[None] for number, part in enumerate(self.layout.parts(points))}
-        return self._traced.run(self._traced.graph, np.zeros((1, 1)), states, {})[0][..., 0, :]
+            call = lambda function, parts: function(self._as_y(parts))
+            self._traced = vectorised(self.function, call, self.layout.full_shapes)
+        return self._traced(self.layout.parts(points))
 
     def _as_y(self, parts: list[Any]) -> Any:
         return tuple(parts) if self.layout.is_tuple else parts[0]

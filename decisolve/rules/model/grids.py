@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.polynomial.legendre import leggauss
@@ -13,13 +13,14 @@ from decisolve.arrays import Array
 from decisolve.errors import DecisionError
 from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.rules.model.factors import TABLE_DEPTH, Coordinate, Factor
-from decisolve.rules.model.sampling import Laws
+from decisolve.rules.model.laws import Laws
 
 # Entries of one likelihood table: 1 GiB of float64.
 MAX_TABLE = 2**27
 MAX_POINTS = 2**20
 _MAX_PANELS = 2048
-_TEST_NODES, _TEST_WEIGHTS = leggauss(8)
+gauss = cache(leggauss)
+_TEST_NODES, _TEST_WEIGHTS = gauss(8)
 
 
 @dataclass(frozen=True)
@@ -44,23 +45,25 @@ class Values:
 
 @dataclass(frozen=True)
 class Nodes:
-    """Gauss-Legendre nodes (count, 1) and their weights, for rules that are smooth in a continuous factor."""
+    """`order` Gauss-Legendre nodes on each panel between `edges`, for rules that are smooth in a continuous factor."""
 
-    points: Array
-    weights: Array
+    edges: Array
+    order: int
 
-    @staticmethod
-    def on(edges: Array, order: int) -> Nodes:
-        """`order` nodes on each panel between `edges`."""
-        nodes, weights = leggauss(order)
-        half = np.diff(edges)[:, None] / 2
-        return Nodes((edges[:-1, None] + half * (1 + nodes)).reshape(-1, 1), (half * weights).ravel())
+    @property
+    def points(self) -> Array:
+        """The nodes (count, 1)."""
+        return (self.edges[:-1, None] + np.diff(self.edges)[:, None] / 2 * (1 + gauss(self.order)[0])).reshape(-1, 1)
+
+    def halved(self) -> Nodes:
+        """Twice as many."""
+        return Nodes(np.union1d(self.edges, _between(self.edges[:-1], self.edges[1:], 2)), self.order)
 
     def probabilities(self, factor: Factor) -> Array:
         """The probability (count, thetas) that each stands for."""
         table = factor.log_likelihood(self.points)
         np.exp(table, out=table)
-        table *= self.weights[:, None]
+        table *= np.outer(np.diff(self.edges) / 2, gauss(self.order)[1]).reshape(-1, 1)
         table /= np.maximum(table.sum(axis=0), 1e-300)
         return table
 
@@ -126,6 +129,11 @@ class Grid:
             table = (table[:, None] * axis.probabilities(factor)).reshape(-1, factor.size)
         return table
 
+    def suits(self, laws: Laws) -> bool:
+        """Whether `laws` are discrete and continuous along the same axes as this grid."""
+        kinds = [(factor.discrete, factor.width) for factor in laws.expanded if factor.exact]
+        return kinds == [(isinstance(axis, Values), axis.points.shape[1]) for axis in self.axes]
+
     def locate(self, points: Array) -> Array:
         """The row of the grid that stands for each point; -1 where none does."""
         rows, start = np.zeros(len(points), np.intp), 0
@@ -167,11 +175,11 @@ def data_grid(laws: Laws, *, cells: bool, halvings: int = 0) -> Grid:
         assert isinstance(factor, Coordinate)
         edges = _mesh(factor.law, 1e-11 if alone else 1e-7 if cells else 1e-8)
         if cells:
-            pieces = int(np.clip((96 if alone else 64) // len(edges), 1, 8))
+            pieces = int(np.clip((96 if alone else 64) // len(edges), 1, 8)) * 2**halvings
             axes.append(Cells(np.union1d(edges, _between(edges[:-1], edges[1:], pieces))))
         else:
             edges = np.union1d(edges, _between(edges[:-1], edges[1:], 2**halvings))
-            axes.append(Nodes.on(edges, int(np.clip(2400 * 2**halvings // len(edges), 3, 12))))
+            axes.append(Nodes(edges, int(np.clip(2400 * 2**halvings // len(edges), 3, 12))))
     return Grid(tuple(axes))
 
 

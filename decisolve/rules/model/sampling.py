@@ -3,148 +3,55 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import reduce
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import numpy as np
 
-from decisolve.arrays import Array, map_states
+from decisolve.arrays import Array, leaves, map_states
 from decisolve.errors import DecisionError
+from decisolve.losses.graph import Untraceable
 from decisolve.posteriors.distributions.distribution import Distribution
-from decisolve.posteriors.distributions.families import Multivariate, named_family, read_family
-from decisolve.rules.model.factors import TABLE_DEPTH, Coordinate, Counts, Factor, Gaussian, Sampled, stack
+from decisolve.posteriors.distributions.families import named_family, read_family
+from decisolve.rules.model.factors import Coordinate, Counts, Factor, Gaussian, Sampled, stack
+from decisolve.rules.model.laws import Laws
 from decisolve.rules.model.layout import Layout
 from decisolve.rules.model.thetas import Thetas
+from decisolve.rules.model.tracing import vectorised
 
 _Part = tuple[tuple[int, ...], list[Factor]]
 
 
-@dataclass(frozen=True)
-class Laws:
-    """The distribution of the data at each of some thetas: `n` independent copies of independent `factors`.
-
-    They are `slow` if the user's function had to be called for each theta.
-    """
-
-    factors: list[Factor]
-    n: int = 1
-    slow: bool = False
-
-    @property
-    def size(self) -> int:
-        """The number of thetas."""
-        return self.factors[0].size
-
-    @property
-    def width(self) -> int:
-        """The length of a flat data point, which holds one observation after another."""
-        return self.n * sum(factor.width for factor in self.factors)
-
-    @property
-    def expanded(self) -> list[Factor]:
-        """The factors of all the observations, in the order of a flat data point."""
-        return self.factors * self.n
-
-    @property
-    def continuous(self) -> int:
-        """The number of continuous factors of all the observations."""
-        return self.n * sum(not factor.discrete for factor in self.factors)
-
-    def rows(self, rows: Any) -> Laws:
-        """The laws at some of the thetas."""
-        return Laws([factor.rows(rows) for factor in self.factors], self.n)
-
-    def split(self, points: Array) -> list[Array]:
-        """Each factor's numbers (..., n, width) of flat points (..., numbers)."""
-        observations = points.reshape(*points.shape[:-1], self.n, -1)
-        return np.split(observations, np.cumsum([factor.width for factor in self.factors])[:-1], axis=-1)
-
-    def log_density(self, points: Array) -> Array:
-        """The log density (thetas, m) of flat points (thetas | 1, m, numbers)."""
-        total = np.zeros((self.size, points.shape[1]))
-        for factor, part in zip(self.factors, self.split(points)):
-            logs = factor.log_density(part.reshape(len(part), -1, factor.width))
-            with np.errstate(invalid="ignore"):
-                total += logs if self.n == 1 else logs.reshape(self.size, -1, self.n).sum(axis=2)
-        total[np.isnan(total)] = -np.inf
-        return total
-
-    def likelihoods(self, points: Array) -> Callable[[slice], Array]:
-        """A function from a block of flat `points` to their log likelihoods (block, thetas)."""
-        if self.n == 1 and len(self.factors) > 1 and all(factor.discrete for factor in self.factors):
-            # The points of a product share few values along each factor, so each is looked up.
-            distinct = [np.unique(part[:, 0], axis=0, return_inverse=True) for part in self.split(points)]
-            if sum(len(values) for values, _ in distinct) * self.size <= 2**24:
-                tables = [factor.log_likelihood(values) for factor, (values, _) in zip(self.factors, distinct)]
-                return lambda rows: reduce(
-                    np.add, (table[at.ravel()[rows]] for table, (_, at) in zip(tables, distinct))
-                )
-
-        def block(rows: slice) -> Array:
-            parts = zip(self.factors, self.split(points[rows]))
-            logs = [factor.log_likelihood(part.reshape(-1, factor.width)) for factor, part in parts]
-            with np.errstate(invalid="ignore"):
-                total = reduce(np.add, logs)
-                total = total if self.n == 1 else total.reshape(-1, self.n, self.size).sum(axis=1)
-            return np.fmax(total, -np.inf, out=total)
-
-        return block
-
-    def draw(self, uniforms: Array) -> Array:
-        """The flat points (thetas, m, numbers) that uniforms of that shape stand for."""
-        parts = [
-            factor.draw(part.reshape(len(part), -1, factor.width)).reshape(part.shape)
-            for factor, part in zip(self.factors, self.split(uniforms))
-        ]
-        return np.concatenate(parts, axis=-1).reshape(uniforms.shape)
-
-    def is_small(self, limit: float) -> bool:
-        """Whether the data can be integrated in at most two dimensions and summed over at most `limit` values."""
-        if self.continuous > 2 or not all(factor.exact for factor in self.factors):
-            return False
-        logs = [math.log(factor.count_values(TABLE_DEPTH)[0]) for factor in self.factors if factor.discrete]
-        return self.n * sum(logs) + self.continuous * math.log(200) <= math.log(limit)
-
-    def shifts(self) -> Array:
-        """How far the data move from each theta to the next, in units of their own spread."""
-        shifts = np.zeros(self.size - 1)
-        for factor in self.factors:
-            if isinstance(factor, Coordinate):
-                quartiles = factor.law.quantile(np.array([[0.25, 0.75]]))
-                spread = np.diff(quartiles, axis=1)[:, 0] + 3 * factor.discrete * math.sqrt(self.n)
-                moves = np.abs(np.diff(quartiles, axis=0)).max(axis=1) * math.sqrt(self.n)
-                shifts = np.maximum(shifts, moves / np.maximum(np.minimum(spread[:-1], spread[1:]), 1e-300))
-        return shifts
-
-
-class Model(Protocol):
-    """Anything that gives the distribution of some data at any thetas."""
-
-    def at(self, thetas: Thetas) -> Laws:
-        """The laws of the data."""
-
-
 class Sampling:
-    """A user's sampling function. It is given all the thetas at once if that agrees with one at a time."""
+    """A user's sampling function.
+
+    Making a SciPy distribution takes longer than most of what is then done with it. So the parameters are traced if
+    they can be, and otherwise the function is given all the thetas at once; each only if it agrees with one at a time.
+    """
 
     def __init__(self, function: Callable[[Any], Any], n: int | None, example: Thetas) -> None:
         self.function, self.n = function, n
-        is_tuple, parts = self._read_one(example.one(0))
+        is_tuple, members, parts = self._read_one(example.one(0))
         discrete = tuple(all(factor.discrete for factor in factors) for _, factors in parts)
         self.layout = Layout(tuple(shape for shape, _ in parts), discrete, is_tuple, n)
-        self._takes_arrays: bool | None = None
-        self._last: tuple[Thetas, list[Factor]] | None = None
+        self._example = example[:1], [factor for _, factors in parts for factor in factors]
+        traceable = not any(self.layout.shapes) and all(hasattr(member, "dist") for member in members)
+        self._parameters: Callable[[list[Array]], Array] | None = None
+        self._trusted: Callable[[Thetas], list[Factor]] | None = None
+        self._ways = [self._through_trace] * traceable + [self._on_arrays]
+        self._known: weakref.WeakKeyDictionary[Thetas, Laws] = weakref.WeakKeyDictionary()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_last": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sampling, (self.function, self.n, self._example[0])
 
     def at(self, thetas: Thetas) -> Laws:
         """The laws of the data."""
-        factors = self._at_once(thetas) if len(thetas) > 2 and self._takes_arrays is not False else None
-        return Laws(factors or self._one_by_one(thetas), self.n or 1, slow=factors is None)
+        if (laws := self._known.get(thetas)) is None:
+            factors = self._at_once(thetas) if len(thetas) > 2 or self._trusted else None
+            laws = self._known[thetas] = Laws(factors or self._one_by_one(thetas), self.n or 1, slow=factors is None)
+        return laws
 
     def _call(self, theta: Any) -> Any:
         given = self.function(theta)
@@ -157,47 +64,69 @@ class Sampling:
         return self.function(map_states(lambda p: np.where(p == 0, 1e-100, np.where(p == 1, 1 - 2**-53, p))[()], theta))
 
     def _one_by_one(self, thetas: Thetas) -> list[Factor]:
-        # This is slow, and several steps of one call ask for the thetas of its prior.
-        if (last := self._last) is not None and last[0] is thetas:
-            return last[1]
         singles = [self._single(thetas.one(row)) for row in range(len(thetas))]
-        factors = [stack(list(column)) for column in zip(*_alike(singles))]
-        if last is None or len(thetas) >= len(last[0]):
-            self._last = thetas, factors
-        return factors
+        return [stack(list(column)) for column in zip(*_alike(singles))]
 
     def _at_once(self, thetas: Thetas) -> list[Factor] | None:
-        # With the thetas along the last axis, theta[0] and `a, b = theta` mean what they do for one.
-        together = map_states(lambda leaf: np.moveaxis(leaf, 0, -1).copy(), thetas.values)
-        try:
-            with jax.enable_x64(True), np.errstate(all="ignore"):
-                given = self._call(together)
-            members = given if self.layout.is_tuple else [given]
-            parts = [_read(member, (shape, len(thetas))) for member, shape in zip(members, self.layout.shapes)]
-        except Exception:
-            # One at a time, a real fault is raised again, with the theta that causes it.
-            return None
-        factors = [factor for _, part in parts for factor in part]
-        if self._takes_arrays is None:
-            rows = {0, len(thetas) * 3 // 7, len(thetas) - 1}
-            if not all(_agree(factors, row, self._single(thetas.one(row))) for row in rows):
-                self._takes_arrays = False
-                return None
-            self._takes_arrays = len(thetas) > 8 or None
-        return factors
+        for way in [self._trusted] if self._trusted else self._ways:
+            try:
+                with jax.enable_x64(True), np.errstate(all="ignore"):
+                    factors = way(thetas)
+            except Exception:
+                # One at a time, a real fault is raised again, with the theta that causes it.
+                continue
+            if self._trusted or all(
+                _agree(factors, row, self._single(thetas.one(row)))
+                for row in (0, len(thetas) * 3 // 7, len(thetas) - 1)
+            ):
+                self._trusted = way if len(thetas) > 8 else self._trusted
+                return factors
+            self._ways = [other for other in self._ways if other != way]
+        return None
+
+    def _through_trace(self, thetas: Thetas) -> list[Factor]:
+        example = [factor for factor in self._example[1] if isinstance(factor, Coordinate)]
+
+        def parameters(function: Any, parts: list[Any]) -> Any:
+            given = function(dict(zip(thetas.values, parts)) if isinstance(thetas.values, dict) else parts[0])
+            found = []
+            for member, factor in zip(given if self.layout.is_tuple else [given], example, strict=True):
+                family, values = _stock_family(member) or ("", {})
+                if family != factor.family:
+                    raise Untraceable("the family changes with theta")
+                found += [({"loc": 0.0, "scale": 1.0} | values)[name] for name in factor.parameters]
+            return np.stack(found)
+
+        if self._parameters is None:
+            ways, self._ways = self._ways, [self._on_arrays]
+            self._parameters = vectorised(self.function, parameters, [leaf.shape[1:] for leaf in leaves(thetas.values)])
+            self._ways = ways
+        rows = (row if np.ptp(row) else row[0] for row in self._parameters(leaves(thetas.values)))
+        return [Coordinate.named(str(f.family), len(thetas), **dict(zip(f.parameters, rows))) for f in example]
+
+    def _on_arrays(self, thetas: Thetas) -> list[Factor]:
+        # With the thetas along the last axis, theta[0] and `a, b = theta` mean what they do for one. A multinomial
+        # takes its categories along that axis.
+        axis = 0 if isinstance(self._example[1][0], Counts) else -1
+        given = self._call(map_states(lambda leaf: np.moveaxis(leaf, 0, axis).copy(), thetas.values))
+        members = zip(given if self.layout.is_tuple else [given], self.layout.shapes)
+        return [factor for member, shape in members for factor in _read(member, (shape, len(thetas)))[1]]
 
     def _single(self, theta: Any) -> list[Factor]:
-        _, parts = self._read_one(theta)
+        if all(map(np.array_equal, leaves(theta), leaves(self._example[0].one(0)))):
+            return self._example[1]
+        parts = self._read_one(theta)[2]
         if tuple(shape for shape, _ in parts) != self.layout.shapes:
             raise DecisionError(f"The shape of the data changes at theta = {theta}. Keep it the same at every theta.")
         return [factor for _, factors in parts for factor in factors]
 
-    def _read_one(self, theta: Any) -> tuple[bool, list[_Part]]:
+    def _read_one(self, theta: Any) -> tuple[bool, Any, list[_Part]]:
         try:
             with jax.enable_x64(True), np.errstate(all="ignore"):
                 given = self._call(theta)
             is_tuple = isinstance(given, tuple | list) and len(given) > 0
-            return is_tuple, [_read(member, None) for member in (given if is_tuple else [given])]
+            members = given if is_tuple else [given]
+            return is_tuple, members, [_read(member, None) for member in members]
         except ValueError as error:
             # NumPyro checks parameters as a distribution is made.
             if not isinstance(error, DecisionError) and "distribution got invalid" not in str(error):
@@ -218,6 +147,8 @@ def _read(given: Any, batch: tuple[tuple[int, ...], int] | None) -> _Part:
         flat = {name: np.broadcast_to(v, own).ravel() if np.ndim(v) else v for name, v in named[1].items()}
         columns = [{name: v[place] if np.ndim(v) else v for name, v in flat.items()} for place in places]
         return shape, [Coordinate.named(named[0], count, **column) for column in columns]
+    if (known := known_vector(given)) is not None and known.size == count:
+        return ((known.width,) if known.width > 1 else ()), [known]
     family = given if isinstance(given, Distribution) else read_family(given)
     if family is None:
         raise DecisionError(
@@ -229,7 +160,7 @@ def _read(given: Any, batch: tuple[tuple[int, ...], int] | None) -> _Part:
         return shape, [Coordinate(family.rows(place)) for place in places]
     if batch is not None or family.batch.shape:
         raise DecisionError("It returned a batch of multivariate distributions. Return a tuple of them instead.")
-    return family.event_shape, [multivariate_factor(given, family)]
+    return family.event_shape, [Sampled(np.array([family], dtype=object))]
 
 
 def _stock_family(given: Any) -> tuple[str, dict[str, Any]] | None:
@@ -253,22 +184,25 @@ def _places(own: tuple[int, ...], batch: tuple[tuple[int, ...], int] | None) -> 
     return shape, places.reshape(-1, count)
 
 
-def multivariate_factor(given: Any, family: Multivariate) -> Factor:
-    """One multivariate distribution, as `given` and as read."""
+def known_vector(given: Any) -> Counts | Gaussian | None:
+    """A multinomial, a row of them, or one multivariate normal with a density; None for anything else."""
     kind = type(given).__name__
-    with jax.enable_x64(True):
-        if kind in ("multinomial_frozen", "MultinomialProbs", "MultinomialLogits"):
+    if kind in ("multinomial_frozen", "MultinomialProbs", "MultinomialLogits"):
+        with jax.enable_x64(True):
             trials, shares = (given.n, given.p) if hasattr(given, "n") else (given.total_count, given.probs)
-            shares = np.array(shares, dtype=np.float64)
-            if not (shares.min() > -1e-12 and abs(shares.sum() - 1) < 1e-6):
-                raise DecisionError("The probabilities of a multinomial must be non-negative and sum to 1.")
-            return Counts(np.array([float(trials)]), (np.maximum(shares, 0) / shares.sum())[None])
-        if kind in ("multivariate_normal_frozen", "MultivariateNormal"):
+            shares = np.array(shares, dtype=np.float64, ndmin=2)
+        if not (shares.min() > -1e-12 and np.abs(shares.sum(axis=-1) - 1).max() < 1e-6):
+            raise DecisionError("The probabilities of a multinomial must be non-negative and sum to 1.")
+        if shares.ndim == 2 and np.size(trials) in (1, len(shares)):
+            shares = np.maximum(shares, 0) / shares.sum(axis=1, keepdims=True)
+            return Counts(np.full(len(shares), np.ravel(trials), dtype=np.float64), shares)
+    if kind in ("multivariate_normal_frozen", "MultivariateNormal"):
+        with jax.enable_x64(True):
             means = np.array(given.mean, dtype=np.float64)
             covariance = np.array(given.cov if hasattr(given, "cov") else given.covariance_matrix, dtype=np.float64)
-            if np.linalg.eigvalsh(covariance)[0] > 0:
-                return Gaussian(means[None], np.linalg.cholesky(covariance)[None])
-    return Sampled(np.array([family], dtype=object))
+        if means.ndim == 1 and np.isfinite(means).all() and np.linalg.eigvalsh(covariance)[0] > 0:
+            return Gaussian(means[None], np.linalg.cholesky(covariance)[None])
+    return None
 
 
 def _alike(singles: list[list[Factor]]) -> list[list[Factor]]:
@@ -292,6 +226,8 @@ def _agree(factors: list[Factor], row: int, single: list[Factor]) -> bool:
     """Whether `factors` at one theta are the distributions in `single`."""
 
     def same(many: Factor, one: Factor) -> bool:
+        if isinstance(many, Counts) and isinstance(one, Counts):
+            return many.trials[row] == one.trials[0] and np.allclose(many.shares[row], one.shares[0], 1e-12, 1e-15)
         if not isinstance(many, Coordinate) or not isinstance(one, Coordinate) or many.family != one.family:
             return False
         if one.family is not None:

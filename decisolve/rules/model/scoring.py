@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,8 +20,9 @@ from decisolve.rules.model.choices import Choice
 from decisolve.rules.model.thetas import Thetas
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.route import solve
+from decisolve.solvers.scalar.descent import solve_convex_scalar
 from decisolve.solvers.solution import Solution
-from decisolve.spaces import Finite, Reals, Region, Space, as_space
+from decisolve.spaces import Finite, Integers, Reals, Region, Space, as_space
 
 REALS = Reals()
 
@@ -51,6 +54,11 @@ class Scorer:
     def options(self) -> Array | None:
         """Every action of a `Finite` space; None for any other."""
         return np.arange(float(len(self.space.options))) if isinstance(self.space, Finite) else None
+
+    @property
+    def is_discrete(self) -> bool:
+        """Whether the actions are separate, so that a rule moves in steps and the average of two is not one."""
+        return isinstance(self.space, Finite | Integers)
 
     def table(self, actions: Array, thetas: Thetas) -> Array:
         """The loss (actions, thetas) of each action at each theta."""
@@ -123,20 +131,29 @@ class Scorer:
         objective = Objective(self.loss, thetas.shared, None, {})
         return self.options is None and objective.is_convex(Region.of(self.space, 1))
 
-    def is_smooth_and_convex(self) -> bool:
-        """Whether the loss is seen to have no kink or jump, even in theta, and any numerical action one optimum."""
+    @cached_property
+    def is_smooth(self) -> bool:
+        """Whether the loss has no known kink or jump, even in theta."""
         actions = np.zeros((1, 1, *self.space.shape)) if self.options is None else self.options[:, None]
-        if not self.loss.traced or len(self.loss.switches(actions, self.examples.shared, {})):
-            return False
-        return self.options is not None or self.is_convex(self.examples)
+        return not len(self.loss.switches(actions, self.examples.shared, {}))
 
     def _solve(self, objective: Callable[[slice], Objective], shape: tuple[int, ...], tol: float) -> Solution:
         region = Region.of(self.space, shape[0])
 
         def part(rows: slice) -> Solution:
-            return solve(objective(rows), region.rows(rows), tol)
+            return solve_together(objective(rows), region.rows(rows), tol)
 
         return Solution.join(map_blocks(part, shape[0], shape[1] * math.prod(self.space.shape), parallel=False))
+
+
+def solve_together(objective: Objective, region: Region, tol: float) -> Solution:
+    """Solve problems whose risks will be added up, so that each gap need only be small beside the largest spread."""
+    if not region.space.shape and not region.constrained and objective.is_convex(region):
+        # Data that all but settle theta leave no spread, and the next method would spend seconds on a rounding error.
+        found = solve_convex_scalar(objective, region, tol)
+        if replace(found, spread=np.full_like(found.spread, found.spread.max())).certified(tol).all():
+            return found
+    return solve(objective, region, tol)
 
 
 def as_single_space(actions: Any) -> Space:

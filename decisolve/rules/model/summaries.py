@@ -11,9 +11,9 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
-from decisolve.rules.model.choices import Choice, Policy
+from decisolve.rules.model.choices import Choice, Policy, cost_of, is_noisy
 from decisolve.rules.model.factors import TABLE_DEPTH, Coordinate, Counts, Factor
-from decisolve.rules.model.sampling import Laws, Model
+from decisolve.rules.model.laws import Laws, Model
 from decisolve.rules.model.thetas import Thetas
 
 _MAX_CATEGORIES = 12
@@ -247,6 +247,8 @@ class Summarised:
 
     summary: Summary
     inner: Policy
+    cost = property(lambda self: cost_of(self.inner))
+    noisy = property(lambda self: is_noisy(self.inner))
 
     def __call__(self, points: Array) -> Choice:
         return self.inner(self.summary.values(points))

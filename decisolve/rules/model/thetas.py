@@ -20,7 +20,7 @@ MAX_WHOLE_THETAS = 10**6
 _GRID_SIZES = {1: (513, 17), 2: (41, 7), 3: (13, 3), 4: (7, 3), 5: (5, 3), 6: (5, 3)}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Thetas:
     """Parameter values along the first axis of an array, or of each array in a dict."""
 

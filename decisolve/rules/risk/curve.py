@@ -5,26 +5,27 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtr
 
 from decisolve.arrays import Array
 from decisolve.blocks import map_blocks
+from decisolve.errors import DecisionError
 from decisolve.progress import progress
-from decisolve.rules.bayes.policies import SEARCH_COST, cost_of
-from decisolve.rules.model.choices import Choice, Policy
+from decisolve.rules.model.choices import Choice, Policy, cost_of, is_noisy
 from decisolve.rules.model.factors import Coordinate
 from decisolve.rules.model.functions import same_choices
 from decisolve.rules.model.grids import MAX_POINTS, Grid, Values
-from decisolve.rules.model.sampling import Laws, Model
+from decisolve.rules.model.laws import Laws, Model
+from decisolve.rules.model.lookup import Lookup
 from decisolve.rules.model.scoring import Scorer, checked
 from decisolve.rules.model.summaries import Summarised, Summary, summaries
 from decisolve.rules.model.thetas import Thetas
 from decisolve.rules.risk.integration import integrate
 from decisolve.rules.risk.quasi_random import mean_and_error, uniforms
-from decisolve.rules.risk.shortcuts import Fitting, Remembering
-from decisolve.spaces import Finite, Integers
+from decisolve.rules.risk.shortcuts import Fitting, Remembering, Stepping
 
 # The error allowed to a panel, by the number of continuous dimensions.
 _TOLERANCES = {1: 1e-10, 2: 1e-8}
@@ -41,15 +42,38 @@ class RiskCurve:
         self.scorer, self.model, self.policy, self.rough = scorer, model, policy, rough
         self._remembered: dict[int, Policy] = {}
 
+    @property
+    def is_costly(self) -> bool:
+        """Whether the rule is solved for at each point."""
+        return cost_of(self.policy) >= _COSTLY
+
     def __call__(self, thetas: Thetas) -> tuple[Array, Array]:
+        values, errors, noise = self.with_noise(thetas)
+        if noise.max() > 1e-3 * np.abs(values).max():
+            raise lost_in_rounding(thetas.one(int(noise.argmax())))
+        return values, errors + noise
+
+    def with_noise(self, thetas: Thetas) -> tuple[Array, Array, Array]:
+        """The risks, the error of their integration, and how much one rounding of the data changes the loss."""
         laws, policy = self.simplest(self.model.at(thetas))
-        if not laws.is_small(MAX_POINTS):
+        if (found := self._on_cells(laws, policy, thetas)) is not None:
+            values, errors = found, np.zeros(len(thetas))
+        elif not laws.is_small(MAX_POINTS):
             values, errors = self._sampled(laws, policy, thetas)
         elif laws.continuous:
             values, errors = self._integrated(laws, policy, thetas)
         else:
             values, errors = self._summed(laws, policy, thetas), np.zeros(len(thetas))
-        return checked(values, thetas), errors
+        noise = np.zeros(len(thetas))
+        if len(rows := np.flatnonzero(laws.grains() > 1e-5)):
+            points = laws.rows(rows).draw(np.full((len(rows), 1, laws.width), 0.5))[:, 0]
+            whole = np.concatenate([[factor.discrete] * factor.width for factor in laws.expanded])
+            at, beside = (
+                self.scorer.paired(thetas)(rows, policy(y))[:, 0]
+                for y in (points, np.where(whole, points, points * (1 - 4e-16)))
+            )
+            noise[rows] = np.abs(np.subtract(at, beside, out=noise[rows], where=np.isfinite(at) & np.isfinite(beside)))
+        return checked(values, thetas), errors, noise
 
     def simplest(self, laws: Laws) -> tuple[Laws, Policy]:
         """The laws of the shortest summary of the data that the rule depends on, and the rule on that summary."""
@@ -64,18 +88,32 @@ class RiskCurve:
 
     def _spared(self, policy: Policy, laws: Laws) -> Policy:
         """A costly policy, solved as seldom as possible."""
-        if cost_of(policy) >= _COSTLY and id(policy) not in self._remembered:
-            factor, space = laws.factors[0], self.scorer.space
+        if not self.is_costly:
+            return policy
+        if id(policy) not in self._remembered:
+            factor, scorer = laws.factors[0], self.scorer
             self._remembered[id(policy)] = Remembering(policy)
-            if (
-                laws.width == laws.continuous == 1
-                and isinstance(factor, Coordinate)
-                and not isinstance(space, Finite | Integers)
-            ):
-                step = np.median(np.diff(factor.law.quantile(np.array([[0.001, 0.999]])), axis=1))
-                rough = self.scorer.loss.has_kinks or not self.scorer.loss.traced
-                self._remembered[id(policy)] = Fitting(policy, space.shape, float(step), rough)
-        return self._remembered.get(id(policy), policy)
+            if laws.width == 1 and isinstance(factor, Coordinate) and _has_many_values(factor):
+                step, shape = 4.5 * float(np.median(np.diff(factor.quartiles, axis=1))), scorer.space.shape
+                if not scorer.is_discrete:
+                    rough = scorer.loss.has_kinks or not scorer.loss.traced
+                    self._remembered[id(policy)] = Fitting(policy, shape, step, rough, factor.discrete)
+                elif laws.continuous:
+                    self._remembered[id(policy)] = Stepping(policy, shape, step)
+        return self._remembered[id(policy)]
+
+    def _on_cells(self, laws: Laws, policy: Policy, thetas: Thetas) -> Array | None:
+        """The exact risks of a rule that is constant on cells of continuous data, if they hold all the mass."""
+        if not isinstance(policy, Lookup) or not laws.continuous or not policy.grid.suits(laws):
+            return None
+
+        def part(rows: slice) -> Array:
+            probabilities = policy.grid.probabilities(laws.rows(rows).expanded)[policy.known]
+            risks = self.scorer.expected(policy.choice.rows(policy.known), probabilities, thetas[rows])
+            return np.where(probabilities.sum(axis=0) > 1 - 1e-13, risks, np.nan)
+
+        risks = np.concatenate(map_blocks(part, len(thetas), policy.grid.size, parallel=False))
+        return None if np.isnan(risks).any() else risks
 
     def _summed(self, laws: Laws, policy: Policy, thetas: Thetas) -> Array:
         risks = self._summed_to(_DEPTHS[0], laws, policy, thetas)
@@ -142,13 +180,21 @@ class RiskCurve:
         return results[0], results[1]
 
 
+def lost_in_rounding(theta: Any) -> DecisionError:
+    """The refusal of a risk that floating point cannot resolve."""
+    return DecisionError(
+        f"At theta = {theta} the data vary by little more than their rounding, so the risk there cannot be computed. "
+        "Measure theta and the data from a nearer origin, or use a prior with less mass so far out."
+    )
+
+
 class _Nested:
     """A sum over the discrete factors, of integrals over the continuous ones, one inside another."""
 
     def __init__(self, scorer: Scorer, laws: Laws, policy: Policy, thetas: Thetas) -> None:
         self.scorer, self.policy, self.thetas, self.factors = scorer, policy, thetas, laws.expanded
         self.losses = scorer.paired(thetas)
-        self.tol = 1e-6 if cost_of(policy) >= SEARCH_COST else _TOLERANCES[laws.continuous]
+        self.tol = 1e-6 if is_noisy(policy) else _TOLERANCES[laws.continuous]
         # An action that is solved for has lost more digits than one from a formula.
         self.ulps = 128.0 if cost_of(policy) >= _COSTLY else 2.0
         self.starts = np.cumsum([0] + [factor.width for factor in self.factors])
@@ -198,6 +244,10 @@ class _Nested:
         actions = choice.actions[:, 0].reshape(len(owners), -1, *self.scorer.space.shape)
         switches = self.scorer.loss.switches(actions, self.thetas[owners].separate, {})
         return ((switches.min(axis=2) < 0) & (switches.max(axis=2) > 0)).any(axis=0)
+
+
+def _has_many_values(factor: Coordinate) -> bool:
+    return not factor.discrete or factor.count_values(_DEPTHS[0])[1] > 256
 
 
 def _distinct(keys: Array) -> tuple[Array, Array]:

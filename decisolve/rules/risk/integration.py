@@ -1,7 +1,8 @@
 """Expectations under many continuous distributions at once, of a function that may jump anywhere.
 
 A rule can be costly, and is the same at every theta. So panels end on round binary numbers, which makes the panels of
-neighbouring distributions coincide, and the rule is evaluated once on each.
+neighbouring distributions coincide, and the rule is evaluated once on each. The mesh of a posterior cannot do that: it
+belongs to one distribution and covers its tails at once, which takes three to six times as long here.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ _COEFFICIENTS = np.linalg.inv(chebyshev.chebvander(_NODES, _ORDER - 1))
 _WEIGHTS = np.array([0.0 if k % 2 else 2 / (1 - k * k) for k in range(_ORDER)]) @ _COEFFICIENTS
 _TAIL = np.ascontiguousarray(_COEFFICIENTS[-3:].T)
 _EPS = np.finfo(float).eps
+_TINY = 1e-300
 _CHUNK = 2**13
 _MAX_PANELS = 40_000
 _MAX_EXTENSIONS = 80
@@ -46,7 +48,7 @@ def integrate(
     first = _Panels.of(law, function, rows, cuts[:, :-1].ravel(), cuts[:, 1:].ravel())
     # Measuring from a typical value makes the accuracy blind to a constant added to the loss.
     typical = np.median(first.values.reshape(count, width, -1)[:, width // 2 - 1 : width // 2 + 1, ::3], axis=(1, 2))
-    sums = _Sums(np.where(np.isfinite(typical), typical, 0.0), tol, ulps)
+    sums = _Sums(np.where(np.isfinite(typical), typical, 0.0), tol, ulps, law, cuts[:, 4])
     sums.measure(first)
     stack = [first]
     for side in (0, -1):
@@ -92,8 +94,9 @@ class _Panels:
 class _Sums:
     """The running integrals of each distribution, and the test of whether a panel is resolved."""
 
-    def __init__(self, centre: Array, tol: float, ulps: float) -> None:
+    def __init__(self, centre: Array, tol: float, ulps: float, law: Distribution, median: Array) -> None:
         self.centre, self.tol, self.ulps = centre, tol, ulps
+        self.origins = np.stack([law.lower, median, law.upper])
         self.total, self.mass, self.error, self.spent = np.zeros((4, len(centre)))
         self.edge = np.full(len(centre), np.nan)
         # A function that is constant but for its noise, as the risk of an equaliser rule is, needs no resolving.
@@ -123,19 +126,26 @@ class _Sums:
             getattr(self, name)[:] += self._by_row(panels, np.where(split, 0.0, part))
         self.scale = np.where(self.scale > 0, self.scale, self._by_row(panels, np.abs(total)))
         rows, lower, upper = rows[split], panels.lower[split], panels.upper[split]
-        # The roundest number near the middle, so that different panels soon have the same halves.
-        unit = np.exp2(np.floor(np.log2(upper - lower) - 0.6))
-        middle = np.round((lower + upper) / (4 * unit)) * 2 * unit
-        middle = np.where(
-            np.abs(2 * middle - lower - upper) < 0.7 * (upper - lower),
-            middle,
-            np.round((lower + upper) / (2 * unit)) * unit,
-        )
+        middle = _middle(lower, upper, self.origins[:, rows])
         halves = np.repeat(rows, 2), np.column_stack([lower, middle]).ravel(), np.column_stack([middle, upper]).ravel()
         return [(halves[0][at], halves[1][at], halves[2][at]) for at in _chunks(2 * len(rows))]
 
     def _by_row(self, panels: _Panels, values: Array) -> Array:
         return np.bincount(panels.rows, values, len(self.centre))
+
+
+def _middle(lower: Array, upper: Array, origins: Array) -> Array:
+    """Where to cut each panel: the roundest number near its middle, so that different panels soon have equal halves."""
+    unit = np.exp2(np.floor(np.log2(upper - lower) - 0.6))
+    coarse, fine = (np.round((lower + upper) / (2 * step)) * step for step in (2 * unit, unit))
+    middle = np.where(np.abs(2 * coarse - lower - upper) < 0.7 * (upper - lower), coarse, fine)
+    for origin in origins:
+        # A panel that spans orders of magnitude from an end or from the median is in a power tail.
+        ratio = (upper - origin) / (lower - origin)
+        if (wide := (ratio > 0) & (np.abs(np.log2(ratio)) > 4) & (ratio < np.inf)).any():
+            distance = np.exp2(np.round(np.log2(np.abs(lower - origin)) + np.log2(ratio) / 2))
+            middle = np.where(wide, origin + np.sign(lower - origin) * distance, middle)
+    return middle
 
 
 def _chunks(count: int) -> list[slice]:
@@ -149,7 +159,11 @@ def _cuts(law: Distribution, levels: Array) -> Array:
     for outer, inner in ((1, 2), (0, 1), (-2, -3), (-1, -2)):
         # Some families cannot invert so far into a tail.
         cuts[:, outer] = np.where(np.isfinite(cuts[:, outer]), cuts[:, outer], 2 * cuts[:, inner] - cuts[:, 4])
-    cuts = np.sort(np.clip(cuts, np.nextafter(lower, np.inf), np.nextafter(upper, -np.inf)), axis=1)
+    inside = (
+        np.maximum(np.nextafter(lower, np.inf), lower + _TINY),
+        np.minimum(np.nextafter(upper, -np.inf), upper - _TINY),
+    )
+    cuts = np.sort(np.clip(cuts, *inside), axis=1)
     gaps = np.diff(np.hstack([lower, cuts, upper]), axis=1)
     unit = np.exp2(np.floor(np.log2(np.minimum(gaps[:, :-1], gaps[:, 1:]) / 1.2)))
     rounded = np.round(cuts / unit) * unit
@@ -173,6 +187,8 @@ def _tail(law: Distribution, function: Integrand, sums: _Sums, last: _Panels, cu
         at_pole = np.isfinite(bound) & (last.density[:, side] * np.abs(bound - end) > 1e-10) & (stuck | ~matters)
         sums.edge[rows[at_pole]] = outermost[at_pole]
         diverges = stuck & (beyond > 2e-3 * sums.scale[rows]) & (np.abs(outermost) > 1e3 * sums.scale[rows])
+        # A distribution that is as narrow as its rounding has no tail to speak of.
+        diverges &= np.abs(end - median) > 1e-13 * np.abs(median)
         sums.total[rows[diverges]] += np.copysign(np.inf, sums.terms(last)[diverges, side])
         go = matters & ~stuck
         if not go.any():

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.rules.model.sampling import Model
+from decisolve.rules.model.laws import Model
 from decisolve.rules.model.thetas import Box, Thetas, product
 
 Curve = Callable[[Array], Array]
@@ -42,6 +42,12 @@ def worst_case(
     """The theta in `box` at which `risks` is found highest, and that risk, to rounding or to within `error`."""
     values = risks(box.thetas(product(axes)))
     finite = values[np.isfinite(values)]
+    if len(axes) == 1 and len(finite) and (finite >= finite.max() - 1e-6 * abs(finite.max())).sum() > 2:
+        # The risk of a minimax rule can be level on the grid that it was solved on, and bulge in between.
+        high = values >= finite.max() - 1e-3 * abs(finite.max())
+        between = ((axes[0][:-1] + axes[0][1:]) / 2)[high[:-1] | high[1:]]
+        axis, order = np.unique(np.append(axes[0], between), return_index=True)
+        axes, values = [axis], np.append(values, risks(box.thetas(between[:, None])))[order]
     accuracy = max(error, 1e-11 * np.ptp(finite), 1e-14 * np.abs(finite).max()) if len(finite) else 0.0
     places, heights = peaks(lambda points: risks(box.thetas(points)), axes, values, values.max(), accuracy)
     return box.thetas(places[:1]), float(heights[0])

@@ -6,13 +6,12 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from decisolve.arrays import Array
-from decisolve.rules.bayes.policies import cost_of
-from decisolve.rules.bayes.priors import Impossible
-from decisolve.rules.model.choices import Choice, Policy
+from decisolve.rules.model.choices import Choice, Policy, cost_of, is_noisy
+from decisolve.rules.model.laws import Impossible
 
 _NODES = chebyshev.chebpts2(18)
-_COEFFICIENTS = np.linalg.inv(chebyshev.chebvander(_NODES, len(_NODES) - 1))
 _CHECKS = 6
+_PROBES = 256
 # An action is found less sharply for a kinked loss or a black box, and no polynomial should follow that noise.
 _TOL, _ROUGH_TOL = 2e-9, 4e-7
 
@@ -21,7 +20,7 @@ class Remembering:
     """A policy that is solved once at each point."""
 
     def __init__(self, policy: Policy) -> None:
-        self.policy, self.cost = policy, cost_of(policy)
+        self.policy, self.cost, self.noisy = policy, cost_of(policy), is_noisy(policy)
         self._rows: dict[bytes, int] = {}
         self._choices: list[Choice] = []
 
@@ -34,15 +33,54 @@ class Remembering:
         return self._choices[0].rows([self._rows[key] for key in keys])
 
 
+class Stepping:
+    """A pure policy of one number with separate actions. It is taken as constant between close points that agree.
+
+    `step` is the scale of the data.
+    """
+
+    def __init__(self, policy: Policy, shape: tuple[int, ...], step: float) -> None:
+        self.policy, self.cost, self.step = policy, cost_of(policy), step
+        self._y, self._actions = np.array([-np.inf, np.inf]), np.full((2, *shape), np.nan)
+
+    def __call__(self, points: Array) -> Choice:
+        y = np.unique(points[:, 0])
+        left, differs = self._brackets(y)
+        far = y[(y > self._y[left]) & (np.diff(self._y)[left] > self.step / 32)]
+        probes = np.append(far[:: 1 + len(far) // _PROBES], far[-1:])
+        while len(probes) or differs.any():
+            self._solve(probes)
+            left, differs = self._brackets(y)
+            brackets, first, counts = np.unique(left[differs], return_index=True, return_counts=True)
+            probes = y[differs][first + counts // 2]
+            if 0 < len(brackets) <= 8 and np.diff(self._y)[brackets].max() < self.step:
+                # An integral will close in on these steps, and a call costs more than a few dozen points do.
+                ahead = np.linspace(self._y[brackets], self._y[brackets + 1], 2 + 48 // len(brackets))
+                probes = np.append(probes, ahead)
+        return Choice.pure(self._actions[self._brackets(points[:, 0])[0]])
+
+    def _brackets(self, y: Array) -> tuple[Array, Array]:
+        """The last solved point at or before each of `y`, and whether a step lies between that and the next."""
+        left = np.searchsorted(self._y, y, side="right") - 1
+        steps = (self._actions[:-1] != self._actions[1:]).reshape(len(self._y) - 1, -1).any(axis=1)
+        return left, steps[left] & (y > self._y[left])
+
+    def _solve(self, y: Array) -> None:
+        if len(y := np.setdiff1d(y, self._y)):
+            actions, places = self.policy(y[:, None]).actions[:, 0], np.searchsorted(self._y, y)
+            self._y, self._actions = np.insert(self._y, places, y), np.insert(self._actions, places, actions, axis=0)
+
+
 class Fitting:
     """A pure policy of one number, read off polynomials on the stretches where they are seen to match it.
 
     The match is relative to how far the action moves over `step`, the scale of the data.
     """
 
-    def __init__(self, policy: Policy, shape: tuple[int, ...], step: float, rough: bool) -> None:
+    def __init__(self, policy: Policy, shape: tuple[int, ...], step: float, rough: bool, discrete: bool) -> None:
         self.policy, self.cost, self.shape, self.step = Remembering(policy), cost_of(policy), shape, step
-        self.tol = _ROUGH_TOL if rough else _TOL
+        self.noisy, self.tol = is_noisy(policy), _ROUGH_TOL if rough else _TOL
+        self.discrete = discrete
         self._fits: list[tuple[float, float, Array]] = []
 
     def __call__(self, points: Array) -> Choice:
@@ -70,14 +108,19 @@ class Fitting:
     def _fit(self, runs: list[Array]) -> list[tuple[float, float, Array] | None]:
         checks = np.array([run[len(run) * np.arange(1, 2 * _CHECKS, 2) // (2 * _CHECKS)] for run in runs])
         lows, highs = (np.array([run[end] for run in runs])[:, None] for end in (0, -1))
-        points = np.hstack([np.clip((lows + highs) / 2 + (highs - lows) / 2 * _NODES, lows, highs), checks])
+        nodes = np.clip((lows + highs) / 2 + (highs - lows) / 2 * _NODES, lows, highs)
+        if self.discrete:
+            ranks = [np.arange(len(_NODES)) + np.rint((_NODES + 1) / 2 * (len(run) - len(_NODES))) for run in runs]
+            nodes = np.array([run[rank.astype(np.intp)] for run, rank in zip(runs, ranks)])
+        points = np.hstack([nodes, checks])
         try:
             values = self.policy(points.reshape(-1, 1)).actions.reshape(*points.shape, -1)
         except Impossible:
             return [None] * len(runs)
         fits: list[tuple[float, float, Array] | None] = []
-        for low, high, places, found in zip(lows[:, 0], highs[:, 0], checks, values):
-            coefficients = _COEFFICIENTS @ found[: len(_NODES)]
+        for low, high, at, places, found in zip(lows[:, 0], highs[:, 0], nodes, checks, values):
+            basis = chebyshev.chebvander((2 * at - low - high) / (high - low), len(at) - 1)
+            coefficients = np.linalg.lstsq(basis, np.nan_to_num(found[: len(at)]))[0]
             errors = np.vstack([coefficients[-3:], _value(places, low, high, coefficients) - found[len(_NODES) :]])
             allowed = (
                 self.tol * np.ptp(found, axis=0) * min(1.0, self.step / (high - low)) + 1e-14 * np.abs(found).max()
