@@ -122,3 +122,9 @@ def test_a_long_smooth_action_has_the_errors_of_its_means():
     draws = np.random.default_rng(0).normal(size=(1000, 60)) * np.arange(1, 61)
     errors = ds.bayes_action(ds.losses.squared, draws, ds.Reals(60)).mcse
     np.testing.assert_allclose(errors, np.arange(1, 61) / 1000**0.5, rtol=0.3)
+
+
+def test_a_long_action_with_kinks_has_the_error_of_its_medians():
+    draws = np.random.default_rng(0).normal(size=(1000, 24))
+    errors = ds.bayes_action(ds.losses.absolute, draws, ds.Reals(24)).mcse
+    assert errors.mean() == pytest.approx(np.sqrt(np.pi / 2 / 1000), rel=0.12)

@@ -122,6 +122,7 @@ ON_VECTORS = [
     lambda a, x: jax.lax.top_k(a - x, 2)[0].sum() + jax.scipy.stats.multivariate_normal.logpdf(x, a, MATRIX @ MATRIX.T),
     lambda a, x: (jax.scipy.special.kl_div(a, x) + 2 * jax.scipy.special.rel_entr(x, a)).sum() + a.at[0].add(1) @ x,
     lambda a, x: ((a > x) + (a > 0.5)).sum() + np.cumsum(a > x) @ x + np.fmax(np.log(a - x), -1) @ x,
+    lambda a, x: jax.nn.relu(a - x) @ jax.nn.softplus(a) + jax.nn.log_sigmoid(x) @ jax.scipy.special.ndtr(np.abs(a)),
     lambda a, x: (a[0] > x[0]).astype(float) + (a[1] - x[1]).clip(min=0),
 ]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.special
 import numpy as np
 import scipy.linalg
 import scipy.special
@@ -31,7 +32,7 @@ def for_symbols(value: Any) -> Any:
     """`jax.numpy` read as NumPy, so that a function written in either can run on symbols and use Python's `if`."""
     if value is np or value is jnp:
         return _NUMPY
-    if value is scipy or value is scipy.special or value is scipy.linalg:
+    if isinstance(value, types.ModuleType) and value in _MODULES:
         return _Seen(value, for_symbols)
     if callable(value) and id(value) in _REWRITTEN:
         return _REWRITTEN[id(value)]
@@ -156,6 +157,7 @@ def _log_softmax(x: Any, axis: Any = None) -> Any:
 
 _NUMPY = _Seen(np, lambda value: _REWRITTEN.get(id(value), value))
 _MAX, _MIN = partial(_extreme, max, np.maximum, jnp.maximum), partial(_extreme, min, np.minimum, jnp.minimum)
+_MODULES = {scipy, scipy.special, scipy.linalg, jax, jax.nn, jax.scipy, jax.scipy.special}
 _MAKERS = (np.array, np.asarray, np.zeros, np.ones, np.empty, np.full)
 
 # Functions that do not defer to their arguments, as ufuncs do. They go by identity, as not every value has a hash.
@@ -170,4 +172,12 @@ _REWRITTEN: dict[int, Any] = {
     id(scipy.special.log_softmax): _log_softmax,
     id(scipy.special.softmax): lambda x, axis=None: np.exp(_log_softmax(x, axis)),
     id(scipy.special.softplus): partial(np.logaddexp, 0.0),
+    id(jax.nn.relu): lambda x: np.maximum(x, 0.0),
+    id(jax.nn.softplus): partial(np.logaddexp, 0.0),
+    id(jax.nn.sigmoid): scipy.special.expit,
+    id(jax.nn.log_sigmoid): scipy.special.log_expit,
+    id(jax.scipy.special.logsumexp): _logsumexp,
 }
+# Reading jax's most common functions as scipy's is several times quicker than asking jax what they do.
+for _name in ("expit", "logit", "erf", "erfc", "ndtr", "log_ndtr", "gammaln", "xlogy"):
+    _REWRITTEN[id(getattr(jax.scipy.special, _name))] = getattr(scipy.special, _name)
