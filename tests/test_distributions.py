@@ -12,7 +12,11 @@ from scipy import special, stats
 
 import decisolve as ds
 from decisolve.posteriors.distributions.families import named_family, read_distribution, read_family
-from decisolve.posteriors.distributions.quadrature import expectation
+from decisolve.posteriors.distributions.quadrature import integrate, mesh_of
+
+
+def expectation(distribution, function):
+    return integrate(mesh_of(distribution), lambda rows, x: function(rows, distribution.rows(rows).from_integers(x)))
 
 
 def moments(given):

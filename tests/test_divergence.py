@@ -31,9 +31,16 @@ def test_linex_loss_whose_terms_overflow(c, posterior, log_mgf):
     assert np.all(decision.certified)
 
 
+def test_an_exponential_that_needs_no_far_tail():
+    decision = ds.bayes_action(lambda a, x: np.exp(-a * x), stats.norm(1e4, 5e3), ds.Reals(lower=0))
+    assert (decision.action, decision.risk) == pytest.approx((4e-4, math.exp(-2)))
+    assert ds.bayes_action(lambda a, x: min(np.exp(a - x) - (a - x), 100), stats.norm(0, 50)).certified
+
+
 def test_given_actions_and_options_in_a_far_tail():
     loss, posterior = ds.losses.linex(1), stats.norm(0, 50)
     assert ds.posterior_risk(loss, posterior, -1249.0) == pytest.approx(math.e + 1248, rel=1e-9)
+    assert ds.bayes_action(loss, posterior, ds.Reals(upper=-1249.5)).action == pytest.approx(-1250)
     decision = ds.bayes_action(loss, posterior, [0.0, -1300.0, -1250.0])
     np.testing.assert_allclose(decision.risks, [np.inf, 1299, 1250], rtol=1e-9)
 
@@ -43,6 +50,7 @@ def test_given_actions_and_options_in_a_far_tail():
     [
         (lambda a, x: math.exp(math.fsum([a, -x])) - (a - x), stats.norm(0, 50)),
         (ds.losses.squared, stats.lognorm(15)),
+        (lambda a, x: np.exp(a) * np.exp(-x) - (a - x), stats.norm(0, 50)),
     ],
 )
 def test_a_finite_risk_beyond_float64_is_not_called_unbounded(loss, posterior):

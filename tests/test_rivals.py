@@ -83,11 +83,23 @@ def test_a_price_on_a_heavy_tail():
     check(ds.bayes_action(lambda a, x: -(a - 1) * (x >= a), posterior), best.fun)
 
 
+def test_a_ratio_whose_ranges_say_nothing_of_an_endless_box():
+    decision = ds.bayes_action(lambda a, x: abs(a - x) / (a + x), stats.lognorm(0.5, scale=7), ds.Reals(lower=0))
+    check(decision, stats.halfnorm().expect(lambda z: np.tanh(z / 4)))
+    assert decision.action == pytest.approx(7, rel=1e-6)
+
+
 def test_jumps_under_a_constraint():
     risk = lambda a: NORMAL.sf(a) + 2 * NORMAL.sf(1.5 - a)
     best = optimize.minimize_scalar(risk, bounds=(0, 1.5), options={"xatol": 1e-10})
     space = ds.Reals(2, lower=0, constraints=lambda a: [a[0] + a[1] <= 1.5])
     check(ds.bayes_action(lambda a, x: (x > a[0]) + 2.0 * (x > a[1]), NORMAL, space), best.fun)
+
+
+def test_a_narrow_window_on_too_many_terms_to_sum():
+    decision = ds.bayes_action(lambda a, x: abs(a - x) > 100, stats.geom(1e-6), ds.Integers())
+    assert decision.action == 101
+    assert decision.lower_bound <= decision.risk == pytest.approx(stats.geom(1e-6).sf(201), rel=1e-10)
 
 
 def test_whole_actions():

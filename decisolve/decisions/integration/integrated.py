@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,10 +13,12 @@ import numpy as np
 from decisolve.arrays import Array, Params
 from decisolve.decisions.integration.divergence import Divergence
 from decisolve.decisions.integration.level_intervals import solve_by_level
+from decisolve.decisions.integration.on_nodes import central_actions
 from decisolve.decisions.integration.options import best_option, of_option
 from decisolve.decisions.integration.refinement import Refinement
-from decisolve.decisions.integration.tilting import tilted
+from decisolve.decisions.integration.tilting import has_exponentials, tilted
 from decisolve.decisions.integration.true_risk import TrueRisk, defined
+from decisolve.errors import DecisionError, Unbounded
 from decisolve.losses.analysis.symmetries import period, split_offset
 from decisolve.losses.loss import TracedLoss
 from decisolve.losses.reading import agrees
@@ -96,13 +99,33 @@ def _terms(mesh: Mesh) -> Array:
 def _best_action(true_risk: TrueRisk, region: Region, tol: float) -> tuple[Solution, Array]:
     """A constant added to the loss is set aside meanwhile, so that it does not blunt the integration."""
     loss, offset = split_offset(true_risk.loss) if isinstance(true_risk.loss, TracedLoss) else (true_risk.loss, 0.0)
-    center = true_risk.mesh.frame.center.reshape(-1, *(1 for _ in region.space.shape))
     if isinstance(loss, TracedLoss) and isinstance(region.space, Reals) and not (loss.shape or region.constrained):
-        region = _one_period(region, center, period(loss))
-    true_risk = tilted(replace(true_risk, loss=loss), np.clip(center, region.lower, region.upper))
-    found, error = solve_by_level(true_risk, region) or Refinement(true_risk, region, tol).run()
+        region = _one_period(region, true_risk.mesh.frame.center, period(loss))
+    true_risk = replace(true_risk, loss=loss)
+    found, error = solve_by_level(true_risk, region) or _tilting_if_needed(true_risk, region, tol)
     risk = found.risk + offset
     return replace(found, risk=risk, lower_bound=risk - (found.risk - found.lower_bound)), error
+
+
+def _tilting_if_needed(true_risk: TrueRisk, region: Region, tol: float) -> tuple[Solution, Array]:
+    """Solve; and again under a carrier, if an exponential in the loss took the risk out of float64's range."""
+    try:
+        found, error = Refinement(true_risk, region, tol).run()
+        actions = found.action
+        if (other := tilted(true_risk, actions)) is true_risk:
+            return found, error
+    except DecisionError:
+        other = true_risk
+        if has_exponentials(true_risk):
+            with contextlib.suppress(DecisionError):
+                other = tilted(true_risk, actions := central_actions(true_risk, region))
+        if other is true_risk:
+            raise
+    try:
+        return Refinement(other, region, tol).run()
+    except Unbounded as refusal:
+        # A solver cannot tell a loss that overflows at every action from one that is infinite.
+        raise Divergence.of(other, actions, other.integral(actions)).error or refusal from None
 
 
 def _one_period(region: Region, center: Array, length: float) -> Region:

@@ -26,6 +26,12 @@ _FOLLOWS = (
 )
 
 
+def central_actions(true_risk: TrueRisk, region: Region) -> Array:
+    """Roughly the best actions if the tails are left out."""
+    mesh = true_risk.mesh
+    return solve(true_risk.on_nodes(mesh, reach_of(mesh, mesh.masses, 0.1)), region, 1e-2).action
+
+
 class OnNodes:
     """A block of problems as weighted draws, and the checks that their having a last node calls for.
 
@@ -78,8 +84,7 @@ class OnNodes:
 
     def explained(self, error: DecisionError) -> DecisionError:
         """A tail may drag the action so far that it hides the cause, which then shows at an action fit for the bulk."""
-        mesh = self.true_risk.mesh
-        central = solve(self.true_risk.on_nodes(mesh, reach_of(mesh, mesh.masses, 0.1)), self.region, 1e-2).action
+        central = central_actions(self.true_risk, self.region)
         cause = Divergence.of(self.true_risk, central, self.integral(central)).error
         return cause if isinstance(cause, Unbounded) else error
 

@@ -80,6 +80,8 @@ class Refinement:
         bound, method = first.lower_bound - _SAFETY * mismatch, method + ", polished on the integrated risk"
         if self.discrete or (self.convex and not self.small):
             bound = np.minimum(self._settle(landscape, actions, risks), np.inf if self.convex else bound)
+            if self.discrete and not (summed or self.convex or self.region.space.shape or self.region.constrained):
+                actions, risks = self._from_states(landscape, actions, risks)
         elif self.has_rivals:
             allowed = lambda actions: self.tol / 4 * self._spread(actions.reshape(first.action.shape), first)
             bound = RivalSearch(landscape, self.nodes.reach, actions, risks, allowed).run()
@@ -137,6 +139,17 @@ class Refinement:
             if not len(rows):
                 break
         return bound
+
+    def _from_states(self, landscape: Landscape, actions: Array, risks: Array) -> tuple[Array, Array]:
+        """A narrow loss is drawn to the nodes that stand for the most terms, so try the likeliest states too."""
+        mesh, each = self.true_risk.mesh, np.arange(len(risks))
+        likeliest = np.argsort(-mesh.table(mesh.density, 0.0), axis=1)[:, 2 ** np.arange(8) - 1]
+        states = self.true_risk.states(
+            each, np.take_along_axis(mesh.table(mesh.nodes, mesh.frame.center), likeliest, 1)
+        )
+        points = landscape.allowed(each, np.hstack([actions, states])[..., None])
+        found = landscape(each, points)
+        return polish(landscape, each, points[each, found.argmin(axis=1)], found.min(axis=1))
 
     def _noise(self, integral: Integral, spread: Array) -> Array:
         """How much rounding, and the search for a black box's switches, make the integrated risk jitter."""

@@ -33,9 +33,9 @@ _NUMBERS = 2**23
 # The first cuts around the action in hand, in units of an eighth of the stretch that matters.
 _FIRST_CUTS = {1: [-32, -12, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 12, 32], 2: [-4, -1, 0, 1, 4], 3: [-2, 0, 2]}
 # A patch costs as much as many ranges, so a box that is wider than this, for its distance, is cut first.
-_WIDEST = {1: 1e30, 2: 2.1, 3: 0.6}
-# An endless side is not followed beyond this many of those units.
-_HORIZON = 1e30
+_WIDEST = {1: 64.0, 2: 2.1, 3: 0.6}
+# Beyond this many of those units, an action is not one that a loss can compute with.
+_HORIZON = 1e100
 _PATCHES = {size: Patches(size) for size in _BUDGET}
 
 
@@ -138,8 +138,7 @@ class RivalSearch:
         return boxes.bound < (self.risks - self.margin)[boxes.problem]
 
     def _can_cut(self, boxes: _Boxes) -> Array:
-        near = (self._distances(boxes) < _HORIZON * self.unit[boxes.problem]).all(axis=1)
-        return near & (boxes.lo < boxes.hi).any(axis=1) & (self.budget > 0)[boxes.problem]
+        return (boxes.lo < boxes.hi).any(axis=1) & (self.budget > 0)[boxes.problem]
 
     def _distances(self, boxes: _Boxes) -> Array:
         """How far each side is from where the search began, plus one unit."""
@@ -150,7 +149,8 @@ class RivalSearch:
         """Raise the bound of each box by the cheapest means that may rule it out, and try its best action."""
         checkpoint()
         np.subtract.at(self.budget, boxes.problem, 1)
-        boxes = boxes.pick(self.landscape.may_meet(*boxes[:3]))
+        near = (self._distances(boxes) / self.unit[boxes.problem] < _HORIZON).all(axis=1)
+        boxes = boxes.pick(near & self.landscape.may_meet(*boxes[:3]))
         problem, lo, hi, bound = boxes[:4]
 
         def wanted(which: Array) -> Array:
@@ -227,12 +227,14 @@ class RivalSearch:
     def _divide(self, boxes: _Boxes) -> _Boxes:
         """Cut each box in two: at a switch of the risk or the action in hand, or else in the middle."""
         problem, each, distances = boxes.problem, np.arange(len(boxes.lo)), self._distances(boxes)
-        lo = np.where(np.isinf(boxes.lo), boxes.hi - 6 * distances, boxes.lo)
-        hi = np.where(np.isinf(boxes.hi), boxes.lo + 6 * distances, boxes.hi)
+        # An endless side is cut as if it were this long, which reaches the horizon in a few cuts.
+        stretch = 6 * distances * np.clip(distances / self.unit[problem] / 256, 1.0, 1e50) ** 2
+        lo = np.where(np.isinf(boxes.lo), boxes.hi - stretch, boxes.lo)
+        hi = np.where(np.isinf(boxes.hi), boxes.lo + stretch, boxes.hi)
         # A polynomial serves for the parts too, unless its error is what keeps the box open.
         leeway = np.maximum(boxes.least - self.risks[problem], 0.0) + self.margin[problem]
         serves = (boxes.errors.sum(axis=1) < leeway / 2) & ~(self.landscape.whole & (hi - lo < 8).all(axis=1))
-        square, widths = self.survey.square_switches(problem, lo, hi), (hi - lo) / distances
+        square, widths = self.survey.square_switches(problem, lo, hi), np.minimum((hi - lo) / distances, 6.0)
         # Of two endless sides the one that starts nearer goes first.
         widths *= 1 + np.isinf(boxes.hi - boxes.lo) / np.log2(1 + distances / self.unit[problem])
         scores = np.where(serves[:, None], self.patches.bends(boxes.patch), boxes.errors)
@@ -243,7 +245,7 @@ class RivalSearch:
 
         start, stop = boxes.lo[each, axis], boxes.hi[each, axis]
         # A polynomial's bound is exact at a corner, so the action in hand is made one.
-        best, middle = self.actions[problem, axis], lo[each, axis] / 2 + hi[each, axis] / 2
+        best, middle = self.actions[problem, axis], self._middles(problem, lo, hi)[each, axis]
         left = np.where(serves & (best > start) & (best < stop), best, np.minimum(middle, np.nextafter(stop, -np.inf)))
         left = np.floor(left) if self.landscape.whole else left
         right = np.where(self.landscape.whole | (left == start), np.nextafter(left, np.inf), left)
@@ -258,6 +260,12 @@ class RivalSearch:
             middle = roundest(left[rows], right[rows])
             parts.append(self._parts(boxes.pick(rows), axis[rows], middle, middle))
         return _joined([*parts, self._parts(boxes, axis, start, left), self._parts(boxes, axis, right, stop)])
+
+    def _middles(self, problem: Array, lo: Array, hi: Array) -> Array:
+        """The middle of each side; of a vast one, by the ratio of its distances."""
+        center, unit = self.center[problem], self.unit[problem]
+        start, stop = np.arcsinh((lo - center) / unit), np.arcsinh((hi - center) / unit)
+        return np.where(stop - start > 3, center + unit * np.sinh((start + stop) / 2), lo / 2 + hi / 2)
 
     def _parts(self, boxes: _Boxes, axis: Array, start: Array, stop: Array) -> _Boxes:
         """The part of each box from `start` to `stop` along its `axis`, unless that is empty."""

@@ -21,7 +21,7 @@ from decisolve.posteriors.distributions.landmarks import find_landmarks
 from decisolve.posteriors.distributions.quadrature import Integral, mesh_of
 from decisolve.posteriors.distributions.tabulated import Tabulated
 
-_EXPONENTIALS = frozenset({"exp", "expm1", "cosh", "sinh"})
+_EXPONENTIALS = frozenset({"exp", "expm1", "cosh", "sinh", "pow"})
 # A positive factor can be taken inside these, to every argument.
 _HOMOGENEOUS = frozenset({"add", "sub", "neg", "sum", "take", "abs", "max", "min"})
 # Distances from the center, in spans.
@@ -54,51 +54,84 @@ class TiltedRisk(TrueRisk):
             return mesh.total((mesh.weights * np.abs(values - means)).sum(axis=1))
 
 
+def has_exponentials(true_risk: TrueRisk) -> bool:
+    """Whether the loss has a term that tilting could help."""
+    loss, posterior = true_risk.loss, true_risk.distribution
+    on_integers = not posterior.discrete or posterior.on_integers() is posterior
+    return isinstance(loss, TracedLoss) and bool(_weighted(loss.graph)[1].outputs) and on_integers
+
+
 def tilted(true_risk: TrueRisk, actions: Array) -> TrueRisk:
     """The risk in a form that float64 can integrate near `actions`; unchanged if it has that form, or none does."""
-    loss, posterior, frame = true_risk.loss, true_risk.distribution, true_risk.mesh.frame
-    if not isinstance(loss, TracedLoss) or (posterior.discrete and posterior.on_integers() is not posterior):
+    if not has_exponentials(true_risk):
         return true_risk
-    graph, exponents = _weighted(loss.graph)
-    if not exponents.outputs:
-        return true_risk
-    weighted = TracedLoss(graph, loss.constants, loss.shape)
-
-    def heights(rows: Array, x: Array) -> Array:
-        """(terms, r, n): the log of the density, and of the density times each exponential."""
-        x = np.round(x) if posterior.discrete else x
-        found = weighted.run(exponents, take_rows(actions, rows)[:, None], {"state": x}, true_risk.params_of(rows))
-        found = [np.zeros((1, *x.shape)), *(part.reshape(-1, *x.shape) for part in found)]
-        return np.fmax(np.concatenate(found) + posterior.rows(rows).log_density(x), -np.inf)
-
-    each, lower, upper = np.arange(posterior.size), posterior.lower, posterior.upper
-    grid = np.clip(frame.center[:, None] + frame.span[:, None] * _LADDER, frame.first[:, None], frame.last[:, None])
+    terms, posterior = _Terms(true_risk, actions), true_risk.distribution
     with np.errstate(all="ignore"):
-        values = heights(each, grid)
-        matters = values > values.max(axis=2, keepdims=True) - _FADED
-        # A term may diverge, or the family's own log density may underflow before the term has died away.
-        goes_on = np.pad(np.isfinite(values), ((0, 0), (0, 0), (1, 1)))
-        ends = (grid == np.where(lower > -np.inf, frame.first, lower)[:, None]) | (
-            grid == np.where(upper < np.inf, frame.last, upper)[:, None]
-        )
-        fades = ~(matters & ~ends & ~(goes_on[..., 2:] & goes_on[..., :-2])).any(axis=2)
-        wanted = fades & (matters & (values[0] - values[0].max(axis=1, keepdims=True) < _FAR)).any(axis=2)
-        wanted[0] = False
+        wanted = terms.lie_far()
+        if not wanted.any():
+            return true_risk
+        marks = [terms.landmarks(np.where(used, term, 0)) for term, used in enumerate(wanted)]
+        # An exponential may be capped, or in a branch that is not taken out there.
+        shares = np.array([terms.greatest_share(points) for points in marks])
+        wanted &= (shares > 1e-14 * shares[0]) | np.isinf(shares)
         if not wanted.any():
             return true_risk
         wanted[0] = True
-        marks, tops = [frame.distribution.landmarks()], []
-        for term, used in enumerate(wanted):
-            own = lambda rows, x, term=term, used=used: heights(rows, x)[term * used[rows], np.arange(len(rows))]
-            marks.append(find_landmarks(own, grid, own(each, grid), lower, upper))
-            tops.append(own(each, marks[-1]).max(axis=1))
-    offsets = np.where(wanted, tops, np.inf)[..., None]
-    mixed = lambda rows, x: np.logaddexp.reduce(
-        np.where(wanted[:, rows, None], heights(rows, x) - offsets[:, rows], -np.inf)
-    )
-    landmarks = np.round(np.hstack(marks)) if posterior.discrete else np.hstack(marks)
-    carrier = Tabulated(mixed, landmarks, lower, upper, (len(each),), discrete=posterior.discrete)
-    return TiltedRisk(weighted, carrier, true_risk.params, mesh_of(carrier), False, true_risk.examples, posterior)
+        tops = np.array([terms.heights(terms.each, points)[term].max(axis=1) for term, points in enumerate(marks)])
+
+    def mixed(rows: Array, x: Array) -> Array:
+        heights = terms.heights(rows, x) - tops[:, rows, None]
+        return np.asarray(np.logaddexp.reduce(np.where(wanted[:, rows, None], heights, -np.inf)))
+
+    landmarks, shape = np.hstack([posterior.landmarks(), *marks]), (posterior.size,)
+    carrier = Tabulated(mixed, landmarks, posterior.lower, posterior.upper, shape, discrete=posterior.discrete)
+    return TiltedRisk(terms.weighted, carrier, true_risk.params, mesh_of(carrier), False, true_risk.examples, posterior)
+
+
+class _Terms:
+    """The density, as term 0, and the density times each exponential in the loss at given actions."""
+
+    def __init__(self, true_risk: TrueRisk, actions: Array) -> None:
+        self.true_risk, self.actions, self.posterior = true_risk, actions, true_risk.distribution
+        loss, frame = true_risk.loss, true_risk.mesh.frame
+        assert isinstance(loss, TracedLoss)
+        graph, self.exponents = _weighted(loss.graph)
+        self.weighted, self.each = TracedLoss(graph, loss.constants, loss.shape), np.arange(self.posterior.size)
+        ends = frame.first[:, None], frame.last[:, None]
+        self.grid = np.clip(frame.center[:, None] + frame.span[:, None] * _LADDER, *ends)
+        bounded = np.isfinite([self.posterior.lower, self.posterior.upper])[..., None]
+        self.at_end = ((self.grid == np.array(ends)) & bounded).any(axis=0)
+
+    def heights(self, rows: Array, x: Array) -> Array:
+        """(terms, r, n), their logs."""
+        x, actions = self._on_support(x), take_rows(self.actions, rows)[:, None]
+        found = self.weighted.run(self.exponents, actions, {"state": x}, self.true_risk.params_of(rows))
+        found = [np.zeros((1, *x.shape)), *(part.reshape(-1, *x.shape) for part in found)]
+        return np.fmax(np.concatenate(found) + self.posterior.rows(rows).log_density(x), -np.inf)
+
+    def lie_far(self) -> Array:
+        """(terms, problems): those that still matter where the density is about to underflow, and then die away."""
+        heights = self.heights(self.each, self.grid)
+        heights -= heights.max(axis=2, keepdims=True)
+        matters, finite = heights > -_FADED, np.pad(np.isfinite(heights), ((0, 0), (0, 0), (1, 1)))
+        # A term may diverge, or the family's own log density may underflow before the term has died away.
+        cut_short = matters & ~self.at_end & ~(finite[..., 2:] & finite[..., :-2])
+        return (matters & (heights[0] < _FAR)).any(axis=2) & ~cut_short.any(axis=2)
+
+    def landmarks(self, terms: Array) -> Array:
+        """Points across the mass of one term for each problem."""
+        own = lambda rows, x: self.heights(rows, x)[terms[rows], np.arange(len(rows))]
+        lower, upper = self.posterior.lower, self.posterior.upper
+        return self._on_support(find_landmarks(own, self.grid, own(self.each, self.grid), lower, upper))
+
+    def greatest_share(self, points: Array) -> Array:
+        """The greatest size of the loss times the density, over points (problems, m)."""
+        log_weights = self.posterior.log_density(points) + np.log(self.true_risk.mesh.frame.span[:, None])
+        states = {"state": points, "log_weight": log_weights}
+        return np.abs(self.weighted.values(self.actions[:, None], states, self.true_risk.params)).max(axis=1)
+
+    def _on_support(self, x: Array) -> Array:
+        return np.round(x) if self.posterior.discrete else x
 
 
 @lru_cache(CACHE_SIZE)
@@ -109,8 +142,10 @@ def _weighted(graph: Graph) -> tuple[Graph, Graph]:
     is_state = lambda step: step.op == "input" and step.param == STATE
     moved = builder.copy(graph, {index: state for index, step in enumerate(graph.steps) if is_state(step)})
     grows: list[bool] = []
-    for step, on_state in zip(graph.steps, graph.on_state):
-        grows.append(on_state and (step.op in _EXPONENTIALS or any(grows[i] for i in step.args)))
+    for step in graph.steps:
+        from_state = [graph.on_state[i] for i in step.args]
+        is_exponential = step.op in _EXPONENTIALS and from_state in ([True], [False, True])
+        grows.append(is_exponential or any(grows[i] for i in step.args))
 
     def log_weight(root: int) -> int:
         return apply("div", builder.input(state_key("log_weight"), ()), builder.literal(root))
@@ -124,20 +159,22 @@ def _weighted(graph: Graph) -> tuple[Graph, Graph]:
         """A step times that root of the weight."""
         step, weight = graph.steps[index], apply("exp", log_weight(root))
         args = [moved[i] for i in step.args]
-        if grows[index] and step.op in ("exp", "expm1"):
+        op = step.op if grows[index] else None
+        if op in ("exp", "expm1"):
             rising = exponential(args[0], root)
-            return rising if step.op == "exp" else apply("sub", rising, weight)
-        if grows[index] and step.op in ("cosh", "sinh"):
+            return rising if op == "exp" else apply("sub", rising, weight)
+        if op in ("cosh", "sinh"):
             halves = exponential(args[0], root), exponential(apply("neg", args[0]), root)
-            return apply("mul", builder.literal(0.5), apply("add" if step.op == "cosh" else "sub", *halves))
-        if grows[index] and step.op == "power" and step.param > 0:
+            return apply("mul", builder.literal(0.5), apply("add" if op == "cosh" else "sub", *halves))
+        if op == "pow" and not graph.on_state[step.args[0]]:
+            return exponential(apply("mul", args[1], apply("log", args[0])), root)
+        if op == "power" and step.param > 0:
             return apply("power", times_weight(step.args[0], root * step.param), param=step.param)
-        places = (
-            {"where": [1, 2], "div": [0], "mul": [int(grows[step.args[-1]])]}.get(step.op) if grows[index] else None
-        )
-        if grows[index] and step.op in _HOMOGENEOUS:
+        if op in _HOMOGENEOUS:
             places = list(range(len(args)))
-        if places is None:
+        elif op in ("where", "div", "mul"):
+            places = {"where": [1, 2], "div": [0], "mul": [int(grows[step.args[1]])]}[op]
+        else:
             return apply("mul", weight, moved[index])
         for place in places:
             args[place] = times_weight(step.args[place], root)

@@ -98,22 +98,16 @@ def mesh_of(distribution: Distribution) -> Mesh:
     return mesh
 
 
-def expectation(distribution: Distribution, function: Integrand, switches: Integrand | None = None) -> Integral:
-    """E[function(X)] for each problem. See `integrate`."""
-
-    def on_mesh(given: Integrand) -> Integrand:
-        return lambda rows, points: given(rows, distribution.rows(rows).from_integers(points))
-
-    return integrate(mesh_of(distribution), on_mesh(function), switches and on_mesh(switches))
-
-
-def integrate(mesh: Mesh, integrand: Integrand, switches: Integrand | None = None) -> Integral:
+def integrate(
+    mesh: Mesh, integrand: Integrand, switches: Integrand | None = None, scale: Array | float = 0.0
+) -> Integral:
     """The mean of `integrand` over each problem of a whole mesh, which is cut until each panel's error is small.
 
     Panels are also cut wherever one of the `switches` changes sign. Without them, kinks and jumps are closed in on.
+    Errors are measured against the integrand's own size, or against `scale` if that is greater.
     """
     with np.errstate(all="ignore"):
-        return _Integration(mesh, integrand, switches, centered=True).run()
+        return _Integration(mesh, integrand, switches, centered=True).run(scale)
 
 
 class _Integration:
@@ -125,7 +119,7 @@ class _Integration:
         self.diverges, self.pole = np.zeros(mesh.size, dtype=bool), np.full(mesh.size, np.nan)
         self.allowance = np.full(mesh.size, np.clip(_MAX_PANELS_IN_ALL // mesh.size, 2**9, _MAX_PANELS), dtype=float)
 
-    def run(self) -> Integral:
+    def run(self, scale: Array | float = 0.0) -> Integral:
         mesh, parts = self.whole, []
         source, inherited = np.arange(len(mesh.owner)), np.full(len(mesh.owner), np.inf)
         refined = np.zeros(mesh.size, dtype=bool)
@@ -139,7 +133,7 @@ class _Integration:
                     self._follow_tails(raw, first_size)
                 self._heed_barriers(raw)
                 first = mesh.total(np.einsum("pn,pn->p", mesh.weights, values))
-                allowed = _TOLERANCE * _scale(mesh, values, first)
+                allowed = _TOLERANCE * np.maximum(_scale(mesh, values, first), scale)
                 # Measuring from a first estimate of the mean keeps an added constant out of the error.
                 origin = first / mesh.total(mesh.masses) * self.centered
             else:
