@@ -243,6 +243,13 @@ def test_whole_actions_under_a_density():
     assert rule.bayes_risk == pytest.approx(0.5 + rounding, rel=1e-9)
 
 
+def test_whole_actions_with_a_kinked_loss_under_a_density():
+    y, whole = np.linspace(-9, 9, 37) + 0.01, np.arange(-3, 4)
+    rule = ds.Problem(lambda a, t: abs(a - t), normal, ds.Integers(lower=-3, upper=3)).bayes_rule(stats.norm())
+    risks = stats.foldnorm.mean(np.abs(whole - y[:, None] / 2) * 2**0.5)
+    np.testing.assert_array_equal(rule(y), whole[risks.argmin(axis=1)])
+
+
 def test_a_kinked_loss_under_thousands_of_draws():
     draws = stats.norm.ppf((np.arange(2000) + 0.5) / 2000)
     rule = ds.Problem(lambda a, theta: abs(a - theta), normal).bayes_rule(draws)

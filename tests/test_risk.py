@@ -228,3 +228,8 @@ def test_a_sampling_functions_own_exception_surfaces():
 
     with pytest.raises(KeyError, match="no such machine"):
         ds.Problem(lambda a, theta: (a - theta) ** 2, sampling).risk(lambda y: y, np.linspace(0, 3, 20))
+
+
+def test_labels_as_thetas_each_get_their_own_distribution():
+    problem = ds.Problem(lambda a, label: a, lambda label: stats.norm(1 if label == "rare" else 2))
+    np.testing.assert_allclose(problem.risk(lambda y: y, ["usual", "rare"] + ["usual"] * 10), [2, 1] + [2] * 10)

@@ -18,8 +18,7 @@ from decisolve.rules.model.choices import Choice
 from decisolve.rules.model.laws import Impossible, Laws, Model
 from decisolve.rules.model.scoring import Scorer, best_option, weighted
 from decisolve.rules.model.thetas import Thetas
-from decisolve.solvers.solution import Solution
-from decisolve.spaces import Region
+from decisolve.spaces import Integers, Reals, Region, Space
 
 # What one integrated posterior costs, counted in atoms.
 _INTEGRAL_COST = 2**12
@@ -74,17 +73,14 @@ class BayesOnAtoms:
 
         return Choice.join(map_blocks(part, len(points), self.laws.size * self.laws.n, parallel=False))
 
-    def solve(self, points: Array) -> Solution:
-        """The Bayes action and its risk at each point. Impossible data leave the prior as it was."""
-
-        def part(rows: slice) -> Solution:
-            return self.scorer.best(self.prior.thetas, self.prior.posteriors(self.laws, points[rows])[0])
-
-        return Solution.join(map_blocks(part, len(points), self.laws.size * self.laws.n, parallel=False))
-
     def least_risks(self, points: Array) -> Choice:
         """The posterior risk of the Bayes action at each point, held as an action so that it can be integrated."""
-        return Choice.pure(self.solve(points).risk)
+        laws, prior = self.laws, self.prior
+
+        def part(rows: slice) -> Array:
+            return self.scorer.best(prior.thetas, prior.posteriors(laws, points[rows])[0]).risk
+
+        return Choice.pure(np.concatenate(map_blocks(part, len(points), laws.size * laws.n, parallel=False)))
 
 
 @dataclass(frozen=True)
@@ -139,19 +135,36 @@ class BayesOnDensity:
         return np.concatenate(map_blocks(part, len(points), _INTEGRAL_COST // 4, parallel=False))
 
     def _best(self, posteriors: Distribution) -> Array:
-        function, space, size = self.scorer.function, self.scorer.space, posteriors.size
-        if self.scorer.options is not None:
-            # Only the risks are needed, and they cost far less than each option's chance of being best.
-            risk = TrueRisk.read(function, space, posteriors, {})
-            risks = [risk.integral(option).value for option in self.scorer.options[:, None]]
-            return best_option(defined(np.column_stack(risks)), tie=1e-13).action
+        scorer, space = self.scorer, self.scorer.space
+        if scorer.options is not None:
+            return self._compared(posteriors, np.tile(scorer.options, (posteriors.size, 1)))
+        if isinstance(space, Integers) and not space.shape and not space.constraints and scorer.is_convex(self.reach):
+            # Integrals close in on the data at which two whole numbers tie, where a proof for either is slow.
+            near = np.round(self._solved(posteriors, Reals(lower=space.lower, upper=space.upper)))
+            region = Region.of(space, 1)
+            return self._compared(posteriors, np.clip(near[:, None] + [-1, 0, 1], region.lower, region.upper))
+        return self._solved(posteriors, space)
+
+    def _compared(self, posteriors: Distribution, candidates: Array) -> Array:
+        """The best of the candidates (posteriors, k), from their risks alone."""
+        risk = TrueRisk.read(self.scorer.function, self.scorer.space, posteriors, {})
+        shared = slice(None if self.scorer.options is None else 1)
+        risks = np.column_stack([risk.integral(actions[shared]).value for actions in candidates.T])
+        return candidates[np.arange(len(risks)), best_option(defined(risks), tie=1e-13).action.astype(np.intp)]
+
+    def _solved(self, posteriors: Distribution, space: Space) -> Array:
+        size = posteriors.size
         try:
-            return solve_integrated(function, posteriors, {}, Region.of(space, size), _INTEGRAL_TOL)[0].action
+            return solve_integrated(self.scorer.function, posteriors, {}, Region.of(space, size), _INTEGRAL_TOL)[
+                0
+            ].action
         except DecisionError:
             # A loss with a pole at an end of the support can leave one action at some data, and many at the others.
             if size == 1:
                 raise
-            return np.concatenate([self._best(posteriors.rows(half)) for half in np.array_split(np.arange(size), 2)])
+            return np.concatenate(
+                [self._solved(posteriors.rows(half), space) for half in np.array_split(np.arange(size), 2)]
+            )
 
 
 def on_quadrature(rule: BayesOnAtoms, ratios: Array, points: Array, tol: float) -> tuple[Array, Array]:

@@ -28,8 +28,8 @@ _ORDERED = ("poisson", "binom", "nbinom", "geom")
 _FORMULAS: dict[str | None, Callable[..., Array]] = {
     "norm": lambda y: y * y / -2 - math.log(2 * math.pi) / 2,
     "gamma": lambda y, a: xlogy(a - 1, y) - y - gammaln(a),
-    "poisson": lambda y, mu: _log_power(mu, y) - mu - gammaln(y + 1),
-    "binom": lambda y, n, p: _log_power(p, y) + _log_power(1 - p, n - y) - (np.log1p(n) + betaln(n - y + 1, y + 1)),
+    "poisson": lambda y, mu: _times(y, np.log(mu)) - mu - gammaln(y + 1),
+    "binom": lambda y, n, p: _times(y, np.log(p)) + _times(n - y, np.log1p(-p)) - _log_share(y, n),
 }
 
 
@@ -171,9 +171,14 @@ class Coordinate(Factor):
         return self._windows[depth]
 
 
-def _log_power(base: Array, power: Array) -> Array:
-    """`xlogy(power, base)`, with one logarithm for each base rather than each pair."""
-    return power * np.log(base) if np.all(base > 0) else np.where(power == 0, 0.0, power * np.log(base))
+def _times(counts: Array, logs: Array) -> Array:
+    """Their product, with 0 log 0 = 0. `xlogy` would take a logarithm for every entry of the table."""
+    return counts * logs if np.isfinite(logs).all() else np.where(counts == 0, 0.0, counts * logs)
+
+
+def _log_share(y: Array, n: Array) -> Array:
+    """Minus the log of the binomial coefficient."""
+    return np.log1p(n) + betaln(n - y + 1, y + 1)
 
 
 def _reach(law: Distribution, start: Array, step: Array, depth: float) -> Array:

@@ -22,6 +22,7 @@ from decisolve.rules.model.thetas import Thetas
 from decisolve.rules.model.tracing import vectorised
 
 _Part = tuple[tuple[int, ...], list[Factor]]
+_Way = Callable[[Thetas], list[Factor]]
 
 
 class Sampling:
@@ -37,10 +38,16 @@ class Sampling:
         discrete = tuple(all(factor.discrete for factor in factors) for _, factors in parts)
         self.layout = Layout(tuple(shape for shape, _ in parts), discrete, is_tuple, n)
         self._example = example[:1], [factor for _, factors in parts for factor in factors]
-        traceable = not any(self.layout.shapes) and all(hasattr(member, "dist") for member in members)
         self._parameters: Callable[[list[Array]], Array] | None = None
-        self._trusted: Callable[[Thetas], list[Factor]] | None = None
-        self._ways = [self._through_trace] * traceable + [self._on_arrays]
+        self._trusted: _Way | None = None
+        self._ways: list[_Way] = []
+        arrays, first = leaves(example.values), self._example[1][0]
+        numeric = all(array.dtype.kind in "iuf" for array in arrays)
+        if numeric and not any(self.layout.shapes) and all(hasattr(member, "dist") for member in members):
+            self._ways.append(self._through_trace)
+        # SciPy warns if a multinomial is handed shares that are jumbled.
+        if not isinstance(first, Counts) or arrays[0].shape[1:] == (first.width,):
+            self._ways.append(self._on_arrays)
         self._known: weakref.WeakKeyDictionary[Thetas, Laws] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -98,7 +105,8 @@ class Sampling:
             return np.stack(found)
 
         if self._parameters is None:
-            ways, self._ways = self._ways, [self._on_arrays]
+            # A trace that fails is not tried again.
+            ways, self._ways = self._ways, self._ways[1:]
             self._parameters = vectorised(self.function, parameters, [leaf.shape[1:] for leaf in leaves(thetas.values)])
             self._ways = ways
         rows = (row if np.ptp(row) else row[0] for row in self._parameters(leaves(thetas.values)))

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.losses.loss import TracedLoss, state_key
+from decisolve.losses.graph import state_key
+from decisolve.losses.loss import TracedLoss
 from decisolve.losses.tracer.tracing import Slot, trace
 
 
