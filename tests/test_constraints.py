@@ -114,3 +114,22 @@ def test_constraints_are_read_again_on_each_call():
 def test_a_simplex_needs_no_cvxpy():
     code = "import sys, numpy as np, decisolve as ds; ds.bayes_action(lambda a, x: a @ x, np.eye(3), ds.Simplex(3))"
     subprocess.run([sys.executable, "-c", code + "; assert 'cvxpy' not in sys.modules"], check=True)
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        lambda a: cp.sum(cp.inv_pos(a)) <= 1,
+        lambda a: cp.ExpCone(a[0], a[1], a[2]),
+        lambda a: cp.PowCone3D(a[2], a[1], a[0], 0.3),
+        lambda a: cp.PowConeND(a[1:], a[0], np.array([0.4, 0.6])),
+    ],
+    ids=["a function with values outside its domain", "exponential", "power", "general power"],
+)
+def test_cones_and_domains_agree_with_cvxpy(constraint):
+    draws, action = np.random.default_rng(2).normal([3, 1, -0.5], 1, (40, 3)), cp.Variable(3)
+    expected = cp.Problem(cp.Minimize(cp.sum(cp.abs(action[None] - draws)) / 40), [constraint(action)]).solve(
+        cp.CLARABEL
+    )
+    decision = ds.bayes_action(lambda a, x: np.sum(np.abs(a - x)), draws, ds.Reals(3, constraints=constraint))
+    assert decision.risk == pytest.approx(expected, rel=1e-6)

@@ -210,3 +210,25 @@ def test_whole_stock_under_a_budget_matches_dynamic_programming():
             least[spent:] = np.minimum(least[spent:], before[:-spent] + spent - gain * np.minimum(stock, wanted).mean())
     assert decision.risk == pytest.approx(least[-1], rel=1e-12)
     assert cost @ decision.action <= budget
+
+
+@pytest.mark.parametrize("total", [None, 11])
+def test_a_coupled_quadratic_over_whole_numbers_matches_enumeration(total):
+    random = np.random.default_rng(7)
+    root, draws = random.normal(size=(4, 4)) * [0.2, 1, 3, 8], random.normal(3, 2, (30, 4))
+    loss = lambda a, x: np.sum(((a - x) @ root) ** 2, axis=-1)
+    every = np.indices([12] * 4).reshape(4, -1).T
+    every = every if total is None else every[every.sum(axis=1) == total]
+    limits = None if total is None else lambda a: a.sum() == total
+    decision = ds.bayes_action(loss, draws, ds.Integers(4, lower=0, constraints=limits))
+    assert decision.certified
+    np.testing.assert_array_equal(decision.action, every[loss(every[:, None], draws).mean(axis=1).argmin()])
+
+
+def test_twenty_coupled_whole_numbers_are_proven():
+    # A unimodular change of variables maps whole numbers onto themselves, and makes the answer a rounding.
+    random = np.random.default_rng(8)
+    mixing, draws = np.eye(20) + np.diag(random.choice([-1, 1], 19), 1), random.normal(5, 9, (50, 20))
+    decision = ds.bayes_action(lambda a, x: np.sum((mixing @ a - x) ** 2), draws, ds.Integers(20))
+    assert decision.certified
+    np.testing.assert_array_equal(mixing @ decision.action, np.round(draws.mean(axis=0)))

@@ -45,6 +45,8 @@ class Cones:
         given = _read(constraints, action)
         comparisons = cp.constraints.Inequality, cp.constraints.Equality
         self._nonlinear = [c for c in given if not (isinstance(c, comparisons) and c.expr.is_affine())]
+        # Outside its domain a function may still have a value, as 1 / a does, which would seem to satisfy a constraint.
+        self._nonlinear += [limit for c in self._nonlinear for side in c.args for limit in side.domain]
         problem = cp.Problem(cp.Minimize(cp.sum(self._variable)), given)
         data = _compile(problem)
         self._has_own_variables = len(problem.variables()) > 1
@@ -82,7 +84,7 @@ class Cones:
         self._variable.save_value(action.reshape(self._variable.shape))
         with np.errstate(all="ignore"):
             for constraint in self._nonlinear:
-                excess = np.max(np.abs(constraint.residual))
+                excess = np.max(_excess(constraint))
                 if not excess <= 0:
                     sides = [np.max(np.abs(side.value)) for side in constraint.args]
                     if not excess <= slack * sum(sides) < np.inf:
@@ -171,6 +173,22 @@ class Cones:
         if "Infeasible" in str(result.status) or not (np.isfinite(point).all() and np.isfinite(duals).all()):
             return None
         return point, duals
+
+
+def _excess(constraint: Any) -> Array:
+    """How far a constraint is broken. For these cones, cvxpy's own `residual` would run a solver."""
+    from cvxpy.constraints import ExpCone, PowCone3D, PowConeND
+    from scipy.special import rel_entr
+
+    if not isinstance(constraint, ExpCone | PowCone3D | PowConeND):
+        return np.abs(constraint.residual)
+    *sides, last = (np.asarray(side.value) for side in constraint.args)
+    if isinstance(constraint, ExpCone):
+        return sides[0] + rel_entr(sides[1], last)
+    power = constraint.alpha.value
+    if isinstance(constraint, PowCone3D):
+        return np.abs(last) - sides[0] ** power * sides[1] ** (1 - power)
+    return np.abs(last) - np.prod(sides[0] ** power, axis=constraint.axis)
 
 
 def _read(constraints: Constraints, action: Any) -> list[Any]:

@@ -99,6 +99,10 @@ class LinearProgram:
         self._highs.changeColsCost(len(cost), self._columns, cost)
         self._highs.changeColsBounds(len(cost), self._columns, lower, upper)
         self._highs.run()
+        if self._highs.getModelStatus() not in (self._status.kOptimal, self._status.kInfeasible):
+            # The basis left by earlier solves can defeat it.
+            self._highs.clearSolver()
+            self._highs.run()
         if self._highs.getModelStatus() != self._status.kOptimal:
             return None
         return np.array(self._highs.getSolution().col_value)

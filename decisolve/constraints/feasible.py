@@ -73,7 +73,7 @@ class FeasibleSet:
     def contains(self, actions: Array) -> Array:
         """Which of the (K, *shape) actions are feasible, up to rounding."""
         points = np.reshape(actions, (len(actions), len(self.lower)))
-        inside = self._within(points, points, self.rows, self.limits)
+        inside = self.within(points, points, self.rows, self.limits)
         if self._ordered:
             inside &= points[:, 0] <= points[:, 1]
         if self.whole:
@@ -88,13 +88,13 @@ class FeasibleSet:
         upper = np.minimum(np.reshape(upper, (len(upper), len(self.lower))), self.upper)
         if self.whole:
             lower, upper = np.ceil(lower), np.floor(upper)
-        meets = (lower <= upper).all(axis=1) & self._within(lower, upper, *self.linear)
+        meets = (lower <= upper).all(axis=1) & self.within(lower, upper, *self.linear)
         if self.cones is None:
             return meets
         finite = np.flatnonzero(meets & np.isfinite(lower).all(axis=1) & np.isfinite(upper).all(axis=1))
         for box in finite[:: math.ceil(len(finite) / CUTS_PER_CALL) or 1]:
             if meets[box] and (cut := self.separate(lower[box] / 2 + upper[box] / 2)) is not None:
-                meets &= self._within(lower, upper, *cut)
+                meets &= self.within(lower, upper, *cut)
         return meets
 
     def box(self) -> tuple[Array, Array]:
@@ -175,7 +175,7 @@ class FeasibleSet:
         found = self._nearest_curved(point)
         return None if found is None else self._keep_cut(found.duals)
 
-    def _within(self, lower: Array, upper: Array, rows: Array, limits: Array) -> Array:
+    def within(self, lower: Array, upper: Array, rows: Array, limits: Array) -> Array:
         """Which boxes reach the bounds, and each of the rows on its own."""
         inside = ((upper >= self.lower) & (lower <= self.upper)).all(axis=1)
         if len(rows):

@@ -11,11 +11,14 @@ from decisolve.arrays import Array
 from decisolve.blocks import checkpoint
 from decisolve.constraints.duality import LinearProgram
 from decisolve.solvers.convex.bundle import EPSILON, Bundle
+from decisolve.solvers.convex.lattice import whole_points
 
 ROUNDS = 150
 # Linear programs that branch and bound may solve, and the planes that they may hold.
 MAX_PROGRAMS = 20_000
 MAX_PLANES = 5000
+# The numbers that a list of whole actions may hold: first to find a good action, then to prove it.
+LISTED = 2**14, 2**22
 
 
 class OuterModel:
@@ -145,12 +148,17 @@ class WholeSearch:
         self._slack, self._budget = max(1e-2 * target, 4 * bundle.noise), MAX_PROGRAMS
         self._tried: set[bytes] = set()
         self.best, self.risk = self.feasible.project(bundle.centre).ravel(), np.inf
+        self._bundle = bundle
         self._offer(self.best)
-        self.model = OuterModel(bundle, self.best if self.tangents.at(self.best)[0] < np.inf else bundle.centre)
 
     def run(self, bound: float) -> float:
         """Search from a `bound` on the risk of all actions, whole or not. Returns the bound that is then proven."""
-        order, proven = itertools.count(), np.inf
+        if not (self.tangents.separable or self.tangents.has_kinks):
+            for numbers in LISTED[: 1 + self.tangents.quadratic]:
+                if self._list_nearby(bound, numbers // len(self.best)) and self.tangents.quadratic:
+                    return self.risk - 4 * self._bundle.noise
+        origin = self.best if self.tangents.at(self.best)[0] < np.inf else self._bundle.centre
+        self.model, order, proven = OuterModel(self._bundle, origin), itertools.count(), np.inf
         waiting = [(bound, 0, self.feasible.lower, self.feasible.upper)]
         while waiting and self._budget > 0:
             bound, _, lower, upper = heapq.heappop(waiting)
@@ -163,6 +171,8 @@ class WholeSearch:
                 elif bound < self.risk - self._slack:
                     point, found = self._relax(lower, upper)
                     bound = max(bound, found)
+                    if point is None and np.isfinite(upper - lower).all():
+                        point = lower / 2 + upper / 2  # A box that defeats the linear program may yield in halves.
                 if point is None or bound >= self.risk - self._slack or self._budget <= 0:
                     proven = min(proven, bound)
                     break
@@ -174,6 +184,20 @@ class WholeSearch:
                 (lower, upper), other = sides if point[entry] <= split + 0.5 else sides[::-1]
                 heapq.heappush(waiting, (bound, -next(order) - 1, *other))
         return min(proven, self.risk, *(node[0] for node in waiting))
+
+    def _list_nearby(self, bound: float, most: int) -> bool:
+        """Try the best whole actions by the curvature at the real minimum. True if a quadratic has none better."""
+        bundle, box = self._bundle, (self.feasible.lower, self.feasible.upper)
+        curvature = self.tangents.curvature(bundle.centre)
+        # A quadratic rises from its minimum by its curvature at least, and the centre's own gap limits how far that is.
+        radius = 1.000001 * np.sqrt(2 * (np.fmax([self.risk - bound, bundle.risk - bound], 0) + bundle.noise)).sum()
+        points, complete = whole_points(bundle.centre, curvature, min(radius, 1e100), *box, most)
+        points = points[self.feasible.within(points, points, *self.feasible.linear)]
+        moves = points - bundle.centre
+        ranked = points[np.argsort(moves @ bundle.slope + ((moves @ curvature) * moves).sum(axis=1) / 2)]
+        for point in itertools.islice(filter(self.feasible.holds, ranked), 8):
+            self._offer(point)
+        return complete
 
     def _relax(self, lower: Array, upper: Array) -> tuple[Array | None, float]:
         """The model's minimiser over a box, after refining the model there, and the bound that it proves."""

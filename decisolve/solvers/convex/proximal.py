@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -39,6 +39,9 @@ class Metric:
 
         self.matrix = matrix
         scale = np.diag(matrix) ** -0.5
+        if np.count_nonzero(matrix) == len(matrix):
+            self.basis = np.diag(scale)
+            return
         correlation = matrix * scale * scale[:, None]
         for jitter in (1e-14, 1e-11, 1e-8, 1e-4, len(matrix)):
             factor, failed = dpotrf(correlation + jitter * np.eye(len(matrix)))
@@ -72,11 +75,7 @@ def proximal_step(
 def _linear_step(
     feasible: FeasibleSet, centre: Array, metric: Metric, slopes: Array, errors: Array, expected: float
 ) -> Step | None:
-    """The step under the linear constraints alone, as a least-distance problem.
-
-    The height v of the planes is given the cost (v + depth)^2 / (2 depth), which is nearly v when the decrease is
-    small beside `depth`.
-    """
+    """The step under the linear constraints alone, as a least-distance problem."""
     basis, size, count = metric.basis, len(centre), len(slopes)
     planes = slopes @ basis
     own = np.argmin(errors)
@@ -87,7 +86,27 @@ def _linear_step(
     if np.max(slopes @ (newton - centre) - errors) <= -0.999 * most and feasible.holds_linear(newton):
         return Step(newton, most, np.eye(count)[own], feasible.rows[:0], feasible.limits[:0], np.ones(size, dtype=bool))
 
-    high, low = np.flatnonzero(np.isfinite(feasible.upper)), np.flatnonzero(np.isfinite(feasible.lower))
+    # Most bounds play no part, so each joins only once a step has reached it.
+    high, low = centre == feasible.upper, centre == feasible.lower
+    while (step := _step_within(feasible, centre, basis, planes, errors, expected, high, low)) is not None:
+        above, below = (step.point > feasible.upper) & ~high, (step.point < feasible.lower) & ~low
+        if not (above.any() or below.any()):
+            point = feasible.nearest_linear(step.point)
+            return replace(step, point=point, decrease=-np.max(slopes @ (point - centre) - errors))
+        high, low = high | above, low | below
+    return None
+
+
+def _step_within(
+    feasible: FeasibleSet, centre: Array, basis: Array, planes: Array, errors: Array, expected: float, *bounds: Array
+) -> Step | None:
+    """The step under the rows and some of the upper and lower `bounds`, with its decrease left to the caller.
+
+    The height v of the planes is given the cost (v + depth)^2 / (2 depth), which is nearly v when the decrease is
+    small beside `depth`.
+    """
+    (count, size), (high, low) = planes.shape, map(np.flatnonzero, bounds)
+    most = np.sum(planes[np.argmin(errors)] ** 2)
     walls = np.concatenate([feasible.rows @ basis, basis[high], -basis[low]])
     room = [feasible.limits - feasible.rows @ centre, (feasible.upper - centre)[high], (centre - feasible.lower)[low]]
     rows = np.zeros((count + len(walls), size + 1))
@@ -108,7 +127,5 @@ def _linear_step(
     point, free = centre + root * (basis @ found[0][:-1]), np.ones(size, dtype=bool)
     for pressed, bound in ((high[of_high > 0], feasible.upper), (low[of_low > 0], feasible.lower)):
         point[pressed], free[pressed] = bound[pressed], False
-    point = feasible.nearest_linear(point)
-    decrease = -np.max(slopes @ (point - centre) - errors)
     of_rows = of_rows * root
-    return Step(point, decrease, weights, of_rows[:, None] * feasible.rows, of_rows * feasible.limits, free)
+    return Step(point, np.nan, weights, of_rows[:, None] * feasible.rows, of_rows * feasible.limits, free)
