@@ -188,7 +188,7 @@ class FeasibleSet:
     def nearest_linear(self, point: Array) -> Array:
         """A flat action near `point` that satisfies the bounds and the rows."""
         size = len(point)
-        for _ in range(30):
+        for attempt in range(30):
             near = np.clip(point, self.lower, self.upper)
             if self.holds_linear(near):
                 return np.array([near.min(), near[1]]) if self._ordered else near
@@ -200,6 +200,8 @@ class FeasibleSet:
             for granted in (0.0, margin):
                 limits = np.concatenate([room[0] + granted, *room[1:]]) / reach
                 finite = np.isfinite(limits)
+                # Distant bounds are left out at first, since most calls only undo rounding.
+                finite[len(margin) :] &= (limits[len(margin) :] < 1e3) | (attempt > 0)
                 if (found := least_distance(rows[finite], limits[finite])) is not None:
                     break
             else:

@@ -55,7 +55,7 @@ class BlackBox(Loss):
 
     def with_fastest_calls(self, actions: Array, states: States, params: Params) -> BlackBox:
         """This loss, called on whole arrays wherever that gives what single calls do at one problem's probes."""
-        actions = actions[0, ::2, None]
+        actions = actions[0, 1::3, None]
         expected = self.values(actions, states, params)
         if not np.isfinite(expected).any():
             return self
@@ -68,8 +68,10 @@ class BlackBox(Loss):
             return False
 
         layouts: list[Function] = [self.function, partial(_draws_first, self.function, actions.ndim - 2)]
-        mapped: list[Function] = [partial(_mapped, self.function)] if self._returns_jax(actions, states, params) else []
-        over_draws = next((f for f in layouts + mapped if works(f, "over_draws")), None)
+        over_draws = next((f for f in layouts if works(f, "over_draws")), None)
+        if over_draws is None and self._returns_jax(actions, states, params):
+            mapped = partial(_mapped, self.function)
+            over_draws = mapped if works(mapped, "over_draws") else None
         over_pairs = next((f for f in layouts if works(f, "over_pairs")), None)
         return replace(self, over_draws=over_draws, over_pairs=over_pairs)
 

@@ -115,7 +115,9 @@ class Bundle:
             self.centre, self.risk, self.slope, last = step.point, risk, slope, size
             if size > 1e-6:
                 self._bend()
-        if not self.tangents.piecewise_linear:
+        if np.isfinite(self.feasible.upper - self.feasible.lower).all() and not self.tangents.has_kinks:
+            self._refresh()
+        elif not self.tangents.piecewise_linear:
             self._measure()
             level = _level_part(self._curvature, self.centre - self._start)
             refuse_level_ray(self.tangents, self.feasible, self.centre, level, self.noise, self.unit)

@@ -37,7 +37,7 @@ class Tangents:
     def __init__(self, objective: Objective, feasible: FeasibleSet) -> None:
         graph = objective.traced.graph
         self._shape, self._pinned = feasible.shape, feasible.lower == feasible.upper
-        self._last: tuple[bytes, float, Array] | None = None
+        self._recent: dict[bytes, tuple[float, Array]] = {}
         self.separable = by_entry(graph) is not None
         self.piecewise_linear = is_piecewise_linear(graph)
         self.has_kinks = objective.loss.has_kinks
@@ -70,9 +70,9 @@ class Tangents:
         if self.piecewise_linear:
             return np.zeros((len(point), len(point)))
         if self.separable:
-            curvature = np.diag(self._derivatives.own_curvatures(point.reshape(self._shape)).ravel())
-        else:
-            curvature = self._derivatives.curvature(point.reshape(self._shape))
+            own = self._derivatives.own_curvatures(point.reshape(self._shape)).ravel()
+            return np.diag(np.where((own > 0) & (own < STEEPEST) & ~self._pinned, own, 0.0))
+        curvature = self._derivatives.curvature(point.reshape(self._shape))
         known = (np.diag(curvature) > 0) & (np.diag(curvature) < STEEPEST) & ~self._pinned
         return np.where(known & known[:, None] & np.isfinite(curvature), curvature, 0.0)
 
@@ -84,9 +84,11 @@ class Tangents:
         return float(deviation), np.where(self._pinned | self._pinned[:, None], 0.0, moment)
 
     def _risk_and_slope(self, point: Array) -> tuple[float, Array]:
-        if self._last is None or self._last[0] != point.tobytes():
-            self._last = point.tobytes(), *self._derivatives.risk_and_slope(point.reshape(self._shape))
-        return self._last[1:]
+        key = point.tobytes()
+        if key not in self._recent:
+            found = self._derivatives.risk_and_slope(point.reshape(self._shape))
+            self._recent = dict([*self._recent.items()][-3:]) | {key: found}
+        return self._recent[key]
 
 
 class _InNumPy:

@@ -66,7 +66,7 @@ class _Points:
         self.noise = noise
 
     def are_convex(self) -> Array:
-        return ~(humps(self.tried, self.risks) > 1e3 * self.noise[:, None]).any(axis=1)
+        return np.all(~(humps(self.tried, self.risks) > 1e3 * self.noise[:, None]), axis=1)
 
     def next_action(self, step: Array, whole: bool) -> tuple[Array, Array]:
         """The action to try next, and whether there is no need to."""

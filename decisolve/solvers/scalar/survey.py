@@ -66,7 +66,7 @@ def survey(objective: Objective, region: Region) -> Dip:
         reach = np.where(beyond, scan.action(scan.best) - centre, np.nan)
         scan = _Scan(few, region, [scan.actions, centre[:, None] + reach[:, None] * 4.0 ** np.arange(1, 5)])
     found = fine.each_is_convex() & scan.each_is_convex() & scan.is_closed()
-    dip = Dip(found, *scan.actions.T[[0, -1]], *scan.start(), few.places)
+    dip = Dip(found, scan.actions[:, 0].copy(), scan.actions[:, -1].copy(), *scan.start(), few.places)
 
     # A smooth loss that is not convex is scanned again on ever more draws, between the actions that remain.
     going = smooth & ~dip.found
