@@ -56,7 +56,7 @@ class Divergence(NamedTuple):
         with np.errstate(all="ignore"):
             poles, tails = _at_pole(true_risk, actions, integral.pole), _in_tail(true_risk, actions, integral.diverges)
             sign = np.sign(poles + tails)
-        error = None
+        error: DecisionError | None = None
         if poles.any():
             error = Unbounded(_POLE.format(integral.pole[poles != 0][0]))
         elif tails.any():

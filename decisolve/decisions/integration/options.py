@@ -33,7 +33,7 @@ def of_option(true_risk: TrueRisk, index: int) -> tuple[TrueRisk, Array]:
 def best_option(true_risk: TrueRisk, region: Region) -> tuple[Solution, Array]:
     """The solution, and by how much the error of integration could change its risk."""
     each, options = np.arange(true_risk.mesh.size), np.arange(int(region.upper[0]) + 1)
-    columns, errors = zip(*(_integrated(*of_option(true_risk, option)) for option in options))
+    columns, errors = zip(*(_integrated(*of_option(true_risk, option)) for option in options.tolist()))
     risks, doubts, spreads = np.transpose(columns, (1, 2, 0))
     least = defined(risks).min(axis=1, keepdims=True)
     if not np.isfinite(least).all():

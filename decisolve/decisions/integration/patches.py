@@ -11,7 +11,7 @@ from decisolve.arrays import Array
 
 # The points along each axis, by the number of axes.
 _POINTS = {1: 9, 2: 7, 3: 5}
-_FINE_POINTS = {1: 2049, 2: 65, 3: 17}
+_FINE_POINTS = {1: 1025, 2: 65, 3: 17}
 
 
 class Patches:
@@ -48,6 +48,10 @@ class Patches:
         """
         net = self._transformed(self._to_bernstein, patches)
         bound = net.min(axis=1)
+        if len(self.shape) == 1:
+            # On a line the fine grid is so close that what can sag between its points seldom matters.
+            fine = self._transformed(self._to_fine, patches)
+            bound = np.fmax(bound, fine.min(axis=1) - np.abs(np.diff(fine, 2)).max(axis=1) / 4)
         for row, over in zip(rows.swapaxes(0, 1), excess.T):
             # Adding any multiple of a constraint keeps the bound valid. One that cancels a slope keeps it tight.
             slopes, broken = net @ np.linalg.pinv(self._net - 0.5).T, row @ self._net.T + over[:, None]

@@ -26,7 +26,9 @@ from decisolve.spaces import Intervals
 # A polynomial's error is taken to be this many times its highest terms.
 _SAFETY = 4.0
 # The work budget for one problem, by its dimension: in integrals, of which looking at a box counts as one.
+# It shrinks for a density that needs more than this many panels.
 _BUDGET = {1: 20_000, 2: 60_000, 3: 150_000}
+_USUAL_PANELS = 48
 _MAX_ROUNDS = 200
 # Boxes are examined in groups that hold about this many numbers.
 _NUMBERS = 2**23
@@ -84,7 +86,7 @@ class RivalSearch:
             loss = with_proper_widths(loss, true_risk.params, bool((landscape.lower >= 0).all()))
         self.survey, self.patches = Survey(true_risk, loss, reach), _PATCHES[actions.shape[1]]
         self.trimmed = replace(true_risk, mesh=true_risk.mesh.within(reach))
-        self.budget = np.full(len(risks), _BUDGET[actions.shape[1]])
+        self.budget = _BUDGET[actions.shape[1]] * np.clip(_USUAL_PANELS / np.diff(self.trimmed.mesh.starts), 0.1, 1.0)
 
     def run(self) -> Array:
         """A lower bound on each integrated risk."""
@@ -219,7 +221,7 @@ class RivalSearch:
         boxes, each = boxes.pick(rows), np.arange(len(rows))
         sampled = self._points(boxes)[each, boxes.patch.reshape(len(rows), -1).argmin(axis=1)]
         points = np.stack([boxes.lo + (boxes.hi - boxes.lo) * shares[rows], sampled], axis=1)
-        points = self.landscape.nearest(boxes.problem.repeat(2), np.vstack(points)).reshape(points.shape)
+        points = self.landscape.nearest(boxes.problem.repeat(2), np.vstack(list(points))).reshape(points.shape)
         risks = self.landscape(boxes.problem, points)
         better = risks.min(axis=1) < needed[rows]
         self._polish(boxes.problem[better], points[each, risks.argmin(axis=1)][better], risks.min(axis=1)[better])
@@ -234,15 +236,8 @@ class RivalSearch:
         # A polynomial serves for the parts too, unless its error is what keeps the box open.
         leeway = np.maximum(boxes.least - self.risks[problem], 0.0) + self.margin[problem]
         serves = (boxes.errors.sum(axis=1) < leeway / 2) & ~(self.landscape.whole & (hi - lo < 8).all(axis=1))
-        square, widths = self.survey.square_switches(problem, lo, hi), np.minimum((hi - lo) / distances, 6.0)
-        # Of two endless sides the one that starts nearer goes first.
-        widths *= 1 + np.isinf(boxes.hi - boxes.lo) / np.log2(1 + distances / self.unit[problem])
-        scores = np.where(serves[:, None], self.patches.bends(boxes.patch), boxes.errors)
-        # Where there are constraints, a straight polynomial too is bounded better in a smaller box.
-        scores += 1e-3 * (self.risks[problem] - boxes.bound)[:, None] * widths / widths.max(axis=1, keepdims=True)
-        scores = np.where(np.isfinite(scores).all(axis=1, keepdims=True), scores, square.sum(axis=2) + widths)
-        axis = np.where(lo < hi, scores, -1.0).argmax(axis=1)
-
+        square = self.survey.square_switches(problem, lo, hi)
+        axis = self._sides_to_cut(boxes, (hi - lo) / distances, serves, square.sum(axis=2))
         start, stop = boxes.lo[each, axis], boxes.hi[each, axis]
         # A polynomial's bound is exact at a corner, so the action in hand is made one.
         best, middle = self.actions[problem, axis], self._middles(problem, lo, hi)[each, axis]
@@ -260,6 +255,17 @@ class RivalSearch:
             middle = roundest(left[rows], right[rows])
             parts.append(self._parts(boxes.pick(rows), axis[rows], middle, middle))
         return _joined([*parts, self._parts(boxes, axis, start, left), self._parts(boxes, axis, right, stop)])
+
+    def _sides_to_cut(self, boxes: _Boxes, widths: Array, serves: Array, switches: Array) -> Array:
+        """The side that most loosens each box's patch; without one, the side with most switches, or the widest."""
+        # Of two endless sides the one that starts nearer goes first.
+        nearness = 1 / np.log2(1 + self._distances(boxes) / self.unit[boxes.problem])
+        widths = np.minimum(widths, 6.0) * (1 + np.isinf(boxes.hi - boxes.lo) * nearness)
+        scores = np.where(serves[:, None], self.patches.bends(boxes.patch), boxes.errors)
+        # Where there are constraints, a straight polynomial too is bounded better in a smaller box.
+        scores += 1e-3 * (self.risks[boxes.problem] - boxes.bound)[:, None] * widths / widths.max(axis=1, keepdims=True)
+        scores = np.where(np.isfinite(scores).all(axis=1, keepdims=True), scores, switches + widths)
+        return np.where(boxes.lo < boxes.hi, scores, -1.0).argmax(axis=1)
 
     def _middles(self, problem: Array, lo: Array, hi: Array) -> Array:
         """The middle of each side; of a vast one, by the ratio of its distances."""

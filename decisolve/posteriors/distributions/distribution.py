@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.posteriors.batch import Batch
-
-if TYPE_CHECKING:
-    from decisolve.posteriors.distributions.mesh import Mesh
 
 
 class Distribution(ABC):
@@ -72,8 +69,8 @@ class Distribution(ABC):
         levels = [0.25, 0.5, 0.75] if self.discrete else [0.02, 0.16, 0.5, 0.84, 0.98]
         return self.quantile(np.array([levels]))
 
-    def known_mesh(self) -> Mesh | None:
-        """Panels that resolve these densities, if some were laid already."""
+    def known_mesh(self) -> Any:
+        """A `Mesh` that resolves these densities, if one was laid already; else None."""
         return None
 
     def on_integers(self) -> Distribution:
