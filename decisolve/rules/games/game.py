@@ -21,7 +21,7 @@ from decisolve.rules.model.thetas import Box, Thetas, grid_of, product
 from decisolve.rules.risk.search import grid_axes, peaks
 
 _MAX_ROUNDS = 30
-FIRST_THETAS = 48
+FIRST_THETAS = 64
 # Shares of the prior that are spread over all thetas, in turn, to pick an undominated rule among the minimax ones.
 _FLOORS = (1e-3, 1e-6)
 
