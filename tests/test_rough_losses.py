@@ -174,3 +174,34 @@ def test_a_weighted_batch_with_its_own_bounds(name, shared):
     assert (decision.risk <= np.add(least, 1e-10)).all()
     assert (decision.action <= upper).all()
     assert decision.certified.all()
+
+
+def test_many_independent_bids_are_each_the_best_of_their_own_draws():
+    rng = np.random.default_rng(8)
+    rivals, values = rng.normal(30, 4, (300, 20)), rng.uniform(40, 60, 20)
+    loss = lambda a, x, fee: np.sum((a + fee - values) * (a >= x)) + 3
+    decision = ds.bayes_action(loss, rivals, ds.Reals(20), params={"fee": [0.0, 2.0]})
+    for row, fee in enumerate([0.0, 2.0]):
+        risks = (rivals + fee - values) * (rivals[:, None] >= rivals).mean(axis=1)
+        np.testing.assert_array_equal(decision.action[row], rivals[risks.argmin(axis=0), np.arange(20)])
+    assert decision.certified.all()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda a, x: np.minimum((a[0] - x[0]) ** 2 + (a[1] - x[1]) ** 2, 1.5),
+        lambda a, x: -np.exp(-((a[0] - x[0]) ** 2) - (a[1] - x[1]) ** 2),
+        lambda a, x: np.log1p((a[0] - x[0]) ** 2 + (a[1] - x[1]) ** 2) + 0.4 * abs(a[0]),
+        lambda a, x: np.sqrt(np.hypot(a[0] - x[0], a[1] - x[1])),
+        lambda a, x: (a[0] - 6) * (a[0] > x[0]) + (a[1] - 5) * (a[1] > x[1]) - 1.0 * (a[0] > x[0]) * (a[1] > x[1]),
+        lambda a, x: np.minimum(abs(a[0] - x[0]), abs(a[1] - x[0])),
+    ],
+)
+def test_a_rough_pair_of_actions_beats_a_fine_grid(loss):
+    rng = np.random.default_rng(9)
+    draws = rng.normal(0, 0.6, (200, 2)) + rng.choice([0, 3], (200, 1))
+    grid = np.stack(np.meshgrid(*[np.linspace(-2, 5, 141)] * 2)).reshape(2, -1, 1)
+    decision, least = ds.bayes_action(loss, draws, ds.Reals(2)), loss(grid, draws.T).mean(axis=1).min()
+    assert decision.certified and decision.lower_bound <= least and decision.risk <= least + 1e-6
+    assert decision.risk == pytest.approx(loss(decision.action, draws.T).mean())

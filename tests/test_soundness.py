@@ -1,9 +1,11 @@
 """Random losses on random posteriors, against brute force: no bound is too high, and nothing convex in name only."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import scipy.special
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import decisolve as ds
@@ -46,9 +48,9 @@ SEEDS = st.integers(0, 10_000)
 
 
 def examples(count):
-    return settings(
-        max_examples=count, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-    )
+    # Shrinking would solve thousands of problems.
+    fixed = {"derandomize": True, "deadline": None, "database": None, "phases": [Phase.generate]}
+    return settings(max_examples=count, suppress_health_check=list(HealthCheck), **fixed)
 
 
 def make(expression, seed):
@@ -127,7 +129,12 @@ def test_a_bound_from_groups_of_draws_never_exceeds_the_minimum(expression, seed
         return
     space = (ds.Integers if whole else ds.Reals)(shape, lower=-4, upper=4)
     objective = Objective(read_loss(function, space, draws[None]), draws[None], weights[None], {})
-    found = search_chords(objective, Region(space, np.full((1, *shape), -4.0), np.full((1, *shape), 4.0)), 1e-6)
+    try:
+        # What is handed on to branch and bound is checked above, on fewer draws.
+        with mock.patch("decisolve.solvers.chords.search.branch_and_bound", side_effect=ds.DecisionError):
+            found = search_chords(objective, Region(space, np.full((1, *shape), -4.0), np.full((1, *shape), 4.0)), 1e-6)
+    except ds.DecisionError:
+        return
     axis = np.linspace(-4, 4, 41 if shape else 2001)
     grid = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2) if shape else axis
     grid = grid.astype(int) * 1.0 if whole else np.clip(np.concatenate([grid, found.action + grid / 100]), -4, 4)
@@ -172,3 +179,16 @@ def test_ranges_hold_every_value_in_the_box(expression, seed):
             slack = 1e-9 * (1 + np.abs(values))
             outside = (values < found.lo - slack) | (values > found.hi + slack) | found.void
             assert not (outside & np.isfinite(values)).any()
+
+
+@examples(40)
+@given(SCALAR, SCALAR, SEEDS)
+def test_a_sum_over_entries_has_the_sum_of_their_minima(first, second, seed):
+    parts = [make(expression, seed)[0] for expression in (first, second)]
+    _, draws, weights = make(first, seed)
+    if not all(usable(part, draws) for part in parts):
+        return
+    loss = lambda a, x: 2 * (parts[0](a[0], x) + x) - (1 - parts[1](a[1], x))
+    axis = np.arange(-64, 65) / 32
+    grid = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
+    check_against(loss, grid, draws, weights, ds.Reals(2, lower=-2, upper=2))

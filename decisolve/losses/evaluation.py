@@ -6,7 +6,8 @@ where loops are fastest. A scalar may leave the batch axes out.
 
 import math
 import string
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -27,6 +28,17 @@ class Backend(NamedTuple):
 
 NUMPY = Backend(np, NUMPY_OPS)
 JAX = Backend(jnp, JAX_OPS)
+
+
+@contextmanager
+def bulk_numpy() -> Iterator[None]:
+    """NumPy without floating-point warnings, and with a small buffer. Leaving `errstate` restores both.
+
+    NumPy copies broadcast rows that are shorter than its buffer, which makes `actions - draws` three times slower.
+    """
+    with np.errstate(all="ignore"):
+        np.setbufsize(512)
+        yield
 
 
 def evaluate(graph: Graph, inputs: Inputs, depth: int, backend: Backend = NUMPY) -> list[Any]:

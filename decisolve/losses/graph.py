@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -14,12 +14,21 @@ from decisolve.arrays import Array
 
 ACTION = "action"
 STATE = "state"
+PARAM = "param"
 CONSTANT = "constant"
 
 # The graphs, and the facts derived from each, that are kept between calls.
 CACHE_SIZE = 256
 
 MAX_STEPS = 20_000
+
+
+def state_key(name: Hashable) -> str:
+    return f"{STATE} {name!r}"
+
+
+def param_key(name: str) -> str:
+    return f"{PARAM} {name}"
 
 
 class Untraceable(Exception):

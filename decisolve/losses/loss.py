@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -19,21 +19,13 @@ import numpy as np
 from decisolve.arrays import Array, Params, States, leaves, map_states, take_rows
 from decisolve.losses.analysis.convexity import is_convex
 from decisolve.losses.analysis.switches import switches
-from decisolve.losses.evaluation import evaluate, with_batch_axes
-from decisolve.losses.graph import ACTION, STATE, Graph
+from decisolve.losses.evaluation import bulk_numpy, evaluate, with_batch_axes
+from decisolve.losses.graph import ACTION, STATE, Graph, param_key, state_key
 from decisolve.losses.primitives import JUMPS, KINKS
 from decisolve.losses.slopes import differentiate, with_derivatives
 
 # NumPy runs a graph on pieces of about this many numbers, whose intermediate results stay in the cache.
 PIECE = 2**15
-
-
-def state_key(name: Hashable) -> str:
-    return f"{STATE} {name!r}"
-
-
-def param_key(name: str) -> str:
-    return f"param {name}"
 
 
 def named_states(states: Any) -> dict[str, Any]:
@@ -103,7 +95,7 @@ class TracedLoss(Loss):
         rows, draws = table_shape(actions, states, params)
         inputs = self.inputs(states, params) | {ACTION: _draws_last(np.asarray(actions))}
         shapes = [(*graph.steps[i].shape, rows, draws) for i in graph.outputs]
-        with np.errstate(all="ignore"):
+        with bulk_numpy():
             if rows * draws * graph.width <= 2 * PIECE:
                 fresh = [len(shapes) == 1 and graph.steps[i].elementwise for i in graph.outputs]
                 return [*map(_filled, evaluate(graph, inputs, 2), shapes, fresh)]

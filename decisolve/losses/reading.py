@@ -11,8 +11,8 @@ import numpy as np
 
 from decisolve.arrays import Array, Params, States, leaves, map_states
 from decisolve.losses.black_box import BlackBox, Function, close, not_a_number
-from decisolve.losses.graph import ACTION, STATE, Untraceable
-from decisolve.losses.loss import Loss, NumberOptionLoss, OptionLoss, TracedLoss, named_states, param_key, state_key
+from decisolve.losses.graph import ACTION, STATE, Untraceable, param_key, state_key
+from decisolve.losses.loss import Loss, NumberOptionLoss, OptionLoss, TracedLoss, named_states
 from decisolve.losses.mistakes import check_signature, names_randomness, refuse_randomness, surface_errors
 from decisolve.losses.tracer.copies import with_own_arrays
 from decisolve.losses.tracer.symbols import Text

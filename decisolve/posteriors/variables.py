@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from decisolve.arrays import Array, Params
-from decisolve.losses.loss import Loss, OptionLoss, TracedLoss, state_key
+from decisolve.losses.graph import state_key
+from decisolve.losses.loss import Loss, OptionLoss, TracedLoss
 from decisolve.losses.reading import few_draws, probe_actions
 from decisolve.posteriors.sample import Sample
 from decisolve.spaces import Finite, Space

@@ -9,11 +9,10 @@ import numpy as np
 
 from decisolve.constraints.feasible import feasible_sets
 from decisolve.losses.analysis.pieces import has_pieces
-from decisolve.losses.analysis.symmetries import split_offset
+from decisolve.losses.analysis.symmetries import period, split_offset
 from decisolve.solvers.branching.branch_and_bound import MAX_DIMENSIONS, branch_and_bound
 from decisolve.solvers.chords.search import search_chords
 from decisolve.solvers.convex.cutting_planes import solve_convex_vector
-from decisolve.solvers.convex.entrywise import solve_entrywise, splits_by_entry
 from decisolve.solvers.enumeration import compare_options, count_integers, enumerate_integers
 from decisolve.solvers.global_search import search_globally
 from decisolve.solvers.interval_scan import read_charges, scan_intervals
@@ -21,6 +20,7 @@ from decisolve.solvers.objective import Objective
 from decisolve.solvers.scalar.descent import solve_convex_scalar
 from decisolve.solvers.scalar.line_search import search_line
 from decisolve.solvers.scalar.sweep import MAX_SWEPT_DRAWS, sweep
+from decisolve.solvers.separable import solve_entrywise, splits_by_entry
 from decisolve.solvers.solution import Solution
 from decisolve.spaces import Finite, Integers, Intervals, Reals, Region
 
@@ -46,6 +46,7 @@ def _solve_traced(objective: Objective, region: Region, tol: float) -> Solution:
     if not (convex := objective.is_convex(region)) and region.space.constraints:
         region = _tightened(region)
         convex = objective.is_convex(region)
+    region = _one_period(objective, region)
     first, *others = _methods(objective, region, convex)
     solution = first(objective, region, tol)
     for method in others:
@@ -67,7 +68,7 @@ def _methods(objective: Objective, region: Region, convex: bool) -> list[Method]
         partial(solve_entrywise, solve): not convex and is_box and not is_scalar and splits_by_entry(objective, region),
         sweep: is_line and has_pieces(objective.traced.graph) and objective.count <= MAX_SWEPT_DRAWS,
         search_chords: not convex and is_box and is_small,
-        branch_and_bound: is_small,
+        branch_and_bound: is_small and (convex or not is_box),
     }
     return [method for method in applies if applies[method]] or [search_globally]
 
@@ -84,6 +85,15 @@ def _tightened(region: Region) -> Region:
     """The region with the bounds that its constraints imply, within which a loss may be convex."""
     lower, upper = zip(*(feasible.box() for feasible in feasible_sets(region)))
     return replace(region, lower=np.array(lower), upper=np.array(upper))
+
+
+def _one_period(objective: Objective, region: Region) -> Region:
+    """For a loss that repeats in one real number, the period around the posterior."""
+    is_line = isinstance(region.space, Reals) and not region.space.shape and not region.constrained
+    if not is_line or (length := period(objective.traced)) == np.inf:
+        return region
+    start = np.maximum(region.lower, np.minimum(objective.location[0] - length / 2, region.upper - length))
+    return replace(region, lower=start, upper=np.minimum(region.upper, start + length))
 
 
 def _without_offset(method: Method, objective: Objective, region: Region, tol: float) -> Solution:

@@ -44,7 +44,7 @@ class Solution:
         if len(parts) == 1:
             return parts[0]
         arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in parts[0]._arrays()}
-        return Solution(**arrays, method=_joined(parts))
+        return Solution(**arrays, method=joined_methods(parts))
 
     def rows(self, rows: Array | slice) -> Solution:
         """The solution of some of the problems."""
@@ -60,11 +60,11 @@ class Solution:
         undercut = self.lower_bound[rows] > other.risk + 1e-9 * other.spread
         bound = np.fmax(np.where(undercut, -np.inf, self.lower_bound[rows]), other.lower_bound)
         arrays["lower_bound"][rows] = np.minimum(bound, arrays["risk"][rows])
-        return Solution(**arrays, method=_joined([self, other]))
+        return Solution(**arrays, method=joined_methods([self, other]))
 
     def _arrays(self) -> dict[str, Array]:
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
 
-def _joined(parts: list[Solution]) -> str:
+def joined_methods(parts: list[Solution]) -> str:
     return "; ".join(dict.fromkeys(method for part in parts for method in part.method.split("; ")))

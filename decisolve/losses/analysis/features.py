@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from decisolve.losses.graph import CACHE_SIZE, STATE, Builder, Graph, subgraph
+from decisolve.losses.graph import CACHE_SIZE, Builder, Graph, state_key, subgraph
 
 
 @lru_cache(CACHE_SIZE)
@@ -11,6 +11,6 @@ def split_features(graph: Graph) -> tuple[Graph, Graph]:
     read = {i for step, moves in zip(graph.steps, graph.on_action) if moves for i in step.args} | set(graph.outputs)
     features = tuple(i for i in sorted(read) if graph.on_state[i] and not graph.on_action[i])
     builder = Builder()
-    inputs = {i: builder.input(f"{STATE} '{place}'", graph.steps[i].shape) for place, i in enumerate(features)}
+    inputs = {i: builder.input(state_key(str(place)), graph.steps[i].shape) for place, i in enumerate(features)}
     moved = builder.copy(graph, inputs)
     return subgraph(graph, features), builder.finish(moved[i] for i in graph.outputs)

@@ -9,7 +9,7 @@ from decisolve.arrays import Array
 from decisolve.losses.graph import ACTION, CACHE_SIZE, Builder, Graph, Step
 from decisolve.losses.primitives import COMPARISONS, KINKS
 
-# The input that multiplies, or picks, each entry's part of the loss.
+# The input that multiplies each entry's part of the loss.
 FACTORS = "factors"
 
 
@@ -33,18 +33,17 @@ def is_piecewise_linear(graph: Graph) -> bool:
 
 
 @lru_cache(CACHE_SIZE)
-def by_entry(graph: Graph, *, pick: bool = False) -> Graph | None:
+def by_entry(graph: Graph) -> Graph | None:
     """For a loss that is a sum of one function of each entry, the same sum with a factor on each; otherwise None.
 
-    The factors are a flat input named `FACTORS`, so the slope in them at 1 is each entry's part of the loss. With
-    `pick` they are 0 or 1, and a part that is left out may even be NaN.
+    The factors are a flat input named `FACTORS`, so the slope in them at 1 is each entry's part of the loss.
     """
     if ACTION not in graph.inputs:
         return None
     size = math.prod(graph.inputs[ACTION])
     builder = Builder()
     factors = builder.input(FACTORS, (size,))
-    spans: list[tuple[Array, Array]] = []
+    spans = entry_spans(graph)
     moved: list[int] = []
     mixed: set[int] = set()
 
@@ -53,12 +52,9 @@ def by_entry(graph: Graph, *, pick: bool = False) -> Graph | None:
             return moved[index]
         # An element that reads no entry is a constant, which may as well join the first part.
         factor = builder.take([factors], np.asarray(np.maximum(spans[index][1], 0)))
-        if pick:
-            return builder.apply("where", factor, moved[index], builder.literal(0.0))
         return builder.apply("mul", moved[index], factor)
 
     for index, step in enumerate(graph.steps):
-        spans.append(_span(graph, step, spans, size))
         if (spans[index][0] < spans[index][1]).any() or mixed.intersection(step.args):
             if not _is_linear(graph, step):
                 return None
@@ -70,17 +66,15 @@ def by_entry(graph: Graph, *, pick: bool = False) -> Graph | None:
 
 
 @lru_cache(CACHE_SIZE)
-def one_entry(graph: Graph) -> Graph:
-    """The part of a separable loss that `FACTORS` picks, as a loss of a scalar action."""
-    parts, builder = by_entry(graph, pick=True), Builder()
-    assert parts is not None
-    everywhere = builder.take([builder.input(ACTION, ())], np.zeros(graph.inputs[ACTION], dtype=np.int64))
-    action = next(i for i, step in enumerate(parts.steps) if step.op == "input" and step.param == ACTION)
-    return builder.finish([builder.copy(parts, {action: everywhere})[parts.outputs[0]]])
+def entry_spans(graph: Graph) -> list[tuple[Array, Array]]:
+    """The first and the last entry of the action that each element of each step reads; the last is -1 if none."""
+    spans: list[tuple[Array, Array]] = []
+    for step in graph.steps:
+        spans.append(_span(graph, step, spans, math.prod(graph.inputs[ACTION])))
+    return spans
 
 
 def _span(graph: Graph, step: Step, spans: list[tuple[Array, Array]], size: int) -> tuple[Array, Array]:
-    """The first and the last entry of the action that each element of a step reads; (size, -1) if it reads none."""
     if step.op == "input" and step.param == ACTION:
         entries = np.arange(size).reshape(step.shape)
         return entries, entries

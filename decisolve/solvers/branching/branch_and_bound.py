@@ -5,17 +5,18 @@ round and for all problems at once, until none is left or the work budget is spe
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from decisolve.arrays import Array, leaves
 from decisolve.constraints.feasible import FeasibleSet, feasible_sets
 from decisolve.losses.analysis.ranges import Range, step_ranges
-from decisolve.losses.analysis.symmetries import period
 from decisolve.losses.analysis.widths import with_proper_widths
 from decisolve.losses.graph import ACTION
 from decisolve.solvers.branching.bounding import Estimates, estimate, lower_bounds
 from decisolve.solvers.branching.boxes import Boxes, Grid
+from decisolve.solvers.branching.budget import Budget
 from decisolve.solvers.branching.escape import refuse_endless_descent, refuse_pole
 from decisolve.solvers.failures import no_finite_risk, no_minimum
 from decisolve.solvers.kernels.runners import runner_for
@@ -41,7 +42,17 @@ _NEAR = 100
 MAX_IN_NUMPY = 4e6
 
 
-def branch_and_bound(objective: Objective, region: Region, tol: float) -> Solution:
+class HeadStart(NamedTuple):
+    """What an earlier search found, with one row a problem: an action, and a box in which none is below `bound`."""
+
+    action: Array
+    risk: Array
+    lo: Array
+    hi: Array
+    bound: Array
+
+
+def branch_and_bound(objective: Objective, region: Region, tol: float, start: HeadStart | None = None) -> Solution:
     """Solve every problem, leaving a gap of at most `tol` times the spread unless the budget runs out."""
     size = len(region.lower)
     if isinstance(region.space, Intervals):
@@ -51,9 +62,13 @@ def branch_and_bound(objective: Objective, region: Region, tol: float) -> Soluti
         groups = [(slice(row, row + 1), feasible) for row, feasible in enumerate(feasible_sets(region))]
     else:
         step = 1 if region.space.shape else GROUP
-        groups = [(slice(start, start + step), None) for start in range(0, size, step)]  # type: ignore[misc]
+        groups = [(slice(row, row + step), None) for row in range(0, size, step)]  # type: ignore[misc]
     with np.errstate(all="ignore"):
-        found = Solution.join([_Search(objective.rows(rows), region.rows(rows), fs).run(tol) for rows, fs in groups])
+        searches = (
+            _Search(objective.rows(rows), region.rows(rows), feasible, start and HeadStart(*(f[rows] for f in start)))
+            for rows, feasible in groups
+        )
+        found = Solution.join([search.run(tol) for search in searches])
     return _brought_nearer(found, objective, region, tol)
 
 
@@ -87,8 +102,10 @@ def _reads_varied_states(objective: Objective) -> bool:
 
 
 class _Search:
-    def __init__(self, objective: Objective, region: Region, feasible: FeasibleSet | None) -> None:
-        self.objective, self.region, self.feasible = objective, region, feasible
+    def __init__(
+        self, objective: Objective, region: Region, feasible: FeasibleSet | None, start: HeadStart | None
+    ) -> None:
+        self.objective, self.region, self.feasible, self.start = objective, region, feasible, start
         self.size, self.shape = len(region.lower), region.space.shape
         centre, scale = (np.broadcast_to(part, self.size) for part in objective.location)
         whole = isinstance(region.space, Integers)
@@ -97,36 +114,27 @@ class _Search:
         numbers = objective.count * objective.traced.graph.width
         self.runner = runner_for(objective, self.size, most_in_numpy=1200)
         self.worth_compiling = MAX_IN_NUMPY / numbers
-        self.lower, self.upper = (np.reshape(end, (self.size, -1)) for end in self._bounds())
-        self.budget = min(MAX_BOXES[self.lower.shape[1]], max(3000, MAX_EVALUATIONS / numbers))
-        self.action = np.clip(centre[:, None], self.lower, self.upper)
-        self.risk = np.full(self.size, np.inf)
-
-    def _bounds(self) -> tuple[Array, Array]:
-        if self.feasible is not None:
-            return self.feasible.box()
-        lower, upper = self.region.lower, self.region.upper
-        length = np.inf if self.shape or self.grid.whole else period(self.objective.traced)
-        if length == np.inf:
-            return lower, upper
-        start = np.maximum(lower, np.minimum(self.grid.centre - length / 2, upper - length))
-        return start, np.minimum(upper, start + length)
+        bounds = (region.lower, region.upper) if feasible is None else feasible.box()
+        self.lower, self.upper = (np.reshape(end, (self.size, -1)) for end in bounds)
+        self.most_boxes = min(MAX_BOXES[self.lower.shape[1]], max(3000, MAX_EVALUATIONS / numbers))
+        self.action = np.clip(centre[:, None], self.lower, self.upper) if start is None else start.action.copy()
+        self.risk = np.full(self.size, np.inf) if start is None else start.risk.copy()
 
     def run(self, tol: float) -> Solution:
         fresh = self.grid.cover(self.lower, self.upper)
         kept = fresh.pick(np.arange(0))
-        spent, margin = np.zeros(self.size), np.zeros(self.size)
+        budget, margin = Budget(self.size, self.most_boxes), np.zeros(self.size)
         for round_ in range(MAX_ROUNDS):
-            if spent.sum() <= self.worth_compiling < spent.sum() + len(fresh.problem):
+            if budget.spent.sum() <= self.worth_compiling < budget.spent.sum() + len(fresh.problem):
                 self.runner = runner_for(self.objective, self.size, most_in_numpy=0)
-            spent += np.bincount(fresh.problem, minlength=self.size)
+            budget.spent += np.bincount(fresh.problem, minlength=self.size)
             boxes = kept.plus(self._examine(fresh))
             self._refuse_runaway()
             # A box is dropped only if it is surely no better; one within the margin may be needed if that shrinks.
             endless = np.isinf(boxes.hi - boxes.lo).any(axis=1)
             boxes = boxes.pick((boxes.bound < self.risk[boxes.problem]) | (endless & (boxes.bound < np.inf)))
-            can_work = (boxes.side != _SPENT) & (spent < self.budget)[boxes.problem]
             shortfall = self.risk[boxes.problem] - boxes.bound
+            can_work = (boxes.side != _SPENT) & budget.allows(boxes, self.risk, margin)[boxes.problem]
             if round_ % 8 == 2 or not (can_work & (shortfall > margin[boxes.problem])).any():
                 margin = np.nan_to_num(_SHARE_OF_TOL[bool(self.shape)] * tol * self._assess()[1], posinf=0.0)
             active = can_work & (shortfall > margin[boxes.problem])
@@ -139,6 +147,9 @@ class _Search:
         """Bound each box, try its middle, and decide how it would be divided."""
         if self.feasible is not None:
             boxes = boxes.pick(self.feasible.may_meet(boxes.lo, boxes.hi))
+        if self.start is not None:
+            inside = (boxes.lo >= self.start.lo[boxes.problem]) & (boxes.hi <= self.start.hi[boxes.problem])
+            boxes = boxes.pick(~inside.all(axis=1))
         if not len(boxes.problem):
             return boxes
         middles = self.grid.middles(boxes)
@@ -224,7 +235,7 @@ class _Search:
         for row in np.flatnonzero(self.risk == np.inf)[:1]:
             tried = self.grid.middles(self.grid.cover(self.lower, self.upper))
             raise no_finite_risk(self.objective.rows([row]), tried[:1000].reshape(-1, *self.shape))
-        bound = self.risk.copy()
+        bound = self.risk.copy() if self.start is None else np.minimum(self.risk, self.start.bound)
         np.minimum.at(bound, boxes.problem, boxes.bound)
         self.action = polish(self.objective, self.region, self.action.reshape(-1, *self.shape), self.feasible)
         risk, spread = self._assess()

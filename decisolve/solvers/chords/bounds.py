@@ -55,8 +55,8 @@ class Bounder:
         least = self._loss_ranges(cells, pairs, cells.lo[:, None], cells.hi[:, None])[0, 0]
         return np.fmax(np.bincount(pairs.cell, self.groups.mass[pairs.group] * least, len(cells.problem)), -np.inf)
 
-    def bound(self, cells: Cells, pairs: Pairs) -> Bounded:
-        """Bound each cell, settle the groups that need no closer look, and divide those that are too coarse."""
+    def bound(self, cells: Cells, pairs: Pairs, target: Array) -> Bounded:
+        """Bound each cell, settle the groups that need no closer look, and divide those that keep it from `target`."""
         count, width, mass = len(cells.problem), cells.hi - cells.lo, self.groups.mass[pairs.group]
 
         def total(which: Array, rows: Array) -> Array:
@@ -69,25 +69,30 @@ class Bounder:
         curved = (np.maximum(sags, 0.0).sum(axis=0) <= 4 * (most - least)) & np.isfinite(sags).all(axis=0)
         curved &= np.isfinite(cells.risks.sum(axis=0))[pairs.cell]
         sag = np.maximum(0.5 * cells.bend * width**2 + total(curved, sags[:, curved]), 0.0)
-        risks, slack, coarse = cells.risks, sag / 4, np.zeros(len(mass), bool)
+        risks, slack, blur = cells.risks, sag / 4, np.zeros(len(mass))
         if (rough := ~(smooth & curved)).any():
             corners = cells.corners()
             at_least, at_most = self._loss_ranges(cells, pairs.pick(rough), corners, corners)
             excess = total(~curved, at_most[:, ~curved[rough]] - least[~curved])
             risks, slack = risks - excess, slack + excess.max(axis=0)
-            # A group is too coarse if it accounts for much of the loss's range even at one action.
-            coarse[rough] = ~((at_most - at_least).max(axis=0) <= 0.25 * (most - least)[rough])
+            blur[rough] = (at_most - at_least).max(axis=0)
         for side in sag:
             risks = _least_on_edge(risks[: len(risks) // 2], risks[len(risks) // 2 :], side)
         floor = cells.floor + np.bincount(pairs.cell, mass * least, count)
         bound = np.fmax(np.fmax(cells.bound, floor), risks[0])
 
-        # A group is settled once its bend is known well, or narrower cells have stopped telling more.
+        # A group is too coarse if its own width accounts for much of its range, of the cell's shortfall, or of the sag.
+        is_blurred = np.bincount(pairs.cell, mass * blur * ~curved, count) > 0.5 * (target - bound)
+        coarse = ~smooth & (self.switches_move | ~curved) & ~(blur <= 0.25 * (most - least))
+        coarse |= ~curved & (blur > 0) & is_blurred[pairs.cell] & (~smooth | self.groups.is_sorted)
         doubt = np.where(rough, np.inf, (high - low).sum(axis=0))
-        settled = ~rough & ((doubt <= 0.5 * np.abs(high).sum(axis=0)) | (doubt > 0.4 * pairs.doubt))
+        stalled = ~rough & (doubt > 0.4 * pairs.doubt)
+        coarse |= stalled & self.groups.is_sorted & (mass * sags.sum(axis=0) > 0.05 * sag.sum(axis=0)[pairs.cell])
+        coarse &= pairs.group < self.groups.first_single
+        # It is settled once its bend is known well, or narrower cells have stopped telling more.
+        settled = ~rough & ~coarse & (stalled | (doubt <= 0.5 * np.abs(high).sum(axis=0)))
         sums = total(settled, np.vstack([least, high])[:, settled])
         cells = cells._replace(bend=cells.bend + sums[1:], floor=cells.floor + sums[0], bound=bound)
-        coarse &= ~smooth & (pairs.group < self.groups.first_single) & (self.switches_move | ~curved)
         parts = Pairs.of(pairs.cell[coarse], self.groups.parts(pairs.group[coarse]), self.groups.mass)
         kept = pairs._replace(doubt=doubt).pick(~settled & ~coarse)
         return Bounded(cells, Pairs(*map(np.concatenate, zip(kept, parts))), slack)

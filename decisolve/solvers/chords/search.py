@@ -1,7 +1,7 @@
 """The global minimum of a loss in up to three dimensions, from its risk at the corners of ever smaller cells.
 
-This is the quick way to a minimum near the posterior. A problem whose far tails cannot be dismissed at once, or whose
-cells do not close, is left with a gap for branch and bound, which is slower and has no such limits.
+This is the quick way to a minimum near the posterior. Far tails that cannot be dismissed at once, and cells that do not
+close, are handed on to branch and bound, which is slower and has no such limits.
 """
 
 import math
@@ -12,6 +12,7 @@ import numpy as np
 from decisolve.arrays import Array, leaves
 from decisolve.losses.loss import PIECE
 from decisolve.solvers.branching.boxes import TINY
+from decisolve.solvers.branching.branch_and_bound import HeadStart, branch_and_bound
 from decisolve.solvers.chords.bounds import Bounded, Bounder
 from decisolve.solvers.chords.bowl import convex_share, likely_convex_share, tangent_bound
 from decisolve.solvers.chords.cells import Cells, cut
@@ -25,29 +26,36 @@ MAX_ROUNDS = 40
 
 # The most open cells of one problem, by its dimension. The open pairs of a cell and a group are limited to a number
 # between these two.
-MAX_OPEN = {1: 512, 2: 4000, 3: 8000}
-MAX_PAIRS = 3e4, 5e5
+MAX_OPEN = {1: 512, 2: 1500, 3: 2500}
+MAX_PAIRS = 1e5, 5e5
 
 # Where the first cells end on each side of the posterior's centre, in units of its scale. No risk is computed beyond
 # the near ones: there ranges alone must show that it is too high.
 _NEAR = {1: [0.2, 0.6, 1.0, 1.5, 2.1, 3, 5, 10, 30, 200, 3000], 2: [0.5, 1.5, 3, 8, 100], 3: [0.8, 2.5, 8, 100]}
 _FAR = {1: [*10 ** (3.5 * 1.5 ** np.arange(1, 11)), np.inf], 2: [np.inf], 3: [np.inf]}
 
-# The fixed cost of a round, and of a cell, in evaluations of the loss.
-_ROUND_COST, _CELL_COST = 6e5, 4000
+# The fixed cost of a round, of a cell and of a pair, in evaluations of the loss.
+_ROUND_COST, _CELL_COST, _PAIR_COST = 5e5, 1500, 60
+
+_METHOD = "bounded the risk between the points tried"
 
 
 def search_chords(objective: Objective, region: Region, tol: float) -> Solution:
-    """Solve every problem that this method can. Vector actions go one problem at a time."""
+    """Solve every problem. Vector actions go one problem at a time."""
     step = 1 if region.space.shape else max(1, PIECE // max(objective.count, 256))
     parts = [slice(start, start + step) for start in range(0, len(region.lower), step)]
     with np.errstate(all="ignore"):
         searches = (_Search(objective.rows(rows).on_features(), region.rows(rows), tol) for rows in parts)
-        return Solution.join([search.run() for search in searches])
+        solutions, starts = zip(*(search.run() for search in searches))
+    found = Solution.join(list(solutions))
+    if not len(left := np.flatnonzero(~found.certified(tol))):
+        return found
+    start = HeadStart(*(np.concatenate(field)[left] for field in zip(*starts)))
+    return found.improved(left, branch_and_bound(objective.rows(left), region.rows(left), tol, start))
 
 
 class _Search:
-    """Points are (sides, problems) here. A problem is given up by setting its bound to -inf."""
+    """Points are (sides, problems) here. `bound` holds in the near box, and is -inf once that is given up."""
 
     def __init__(self, objective: Objective, region: Region, tol: float) -> None:
         self.objective, self.region, self.tol, self.size = objective, region, tol, len(region.lower)
@@ -56,11 +64,12 @@ class _Search:
         self.whole = isinstance(region.space, Integers)
         self.centre, self.scale = self._location()
         self.best, self.bound = Trials(objective, self._placed(self.centre)), np.full(self.size, np.inf)
+        self.near, self.far_bound = self._near_edges(), np.full(self.size, np.inf)
         self.is_polished = False
         # The widths at which a smooth vector risk is next tested for convexity.
         self.bowl_width = self.scale[:, 0] * bool(self.shape and not self.whole and not objective.traced.has_kinks)
 
-    def run(self) -> Solution:
+    def run(self) -> tuple[Solution, HeadStart]:
         if all(np.isfinite(leaf).all() for leaf in leaves(self.objective.states) if leaf.dtype.kind == "f"):
             self._close_cells()
         else:
@@ -70,14 +79,20 @@ class _Search:
             action = polish(self.objective, self.region, action, None)
         risk, spread = self.objective.assess(action, self.region)
         risk, bound = np.where(np.isfinite(risk), risk, np.inf), np.fmin(self.bound, risk)
-        return Solution(action, risk, bound, spread, "bounded the risk between the points tried")
+        # A far cell that is nearly as good as the best may hide a risk that fades without a minimum.
+        is_whole = (self.far_bound > risk + self.tol * spread) | (self.far_bound == np.inf)
+        lo, hi = (self._placed(self.near[:, end]).T for end in (0, -1))
+        closed = bound > -np.inf
+        lo, near_bound = np.where(closed[:, None], lo, np.inf), np.where(closed, bound, np.inf)
+        solution = Solution(action, risk, np.where(is_whole, bound, -np.inf), spread, _METHOD)
+        return solution, HeadStart(action.reshape(self.size, -1), risk, lo, hi, near_bound)
 
     def _close_cells(self) -> None:
         bounder = Bounder(self.objective, self.size)
-        cells, far_bound = self._first_cells(bounder)
+        cells = self._first_cells(bounder)
         pairs, margin = bounder.first_pairs(cells), np.zeros(self.size)
         for round_ in range(MAX_ROUNDS):
-            found = bounder.bound(cells, pairs)
+            found = bounder.bound(cells, pairs, self.best.risk[cells.problem])
             problem, bound = cells.problem, found.cells.bound
             if self.whole:
                 bound = np.where((cells.hi - cells.lo <= 1).all(axis=0), np.fmin.reduce(cells.risks), bound)
@@ -86,9 +101,7 @@ class _Search:
                 margin = share * self.tol * self.objective.spread(self.best.actions, self.region)
             is_open = ~(bound >= (self.best.risk - margin)[problem])
 
-            # A far cell that is nearly as good as the best may hide a risk that fades without a minimum.
-            hopeless = (~(far_bound > self.best.risk + margin) & (far_bound < np.inf)) | self.best.unbounded
-            hopeless |= np.bincount(problem, is_open, self.size) > MAX_OPEN[self.sides]
+            hopeless = self.best.unbounded | (np.bincount(problem, is_open, self.size) > MAX_OPEN[self.sides])
             # With many pairs a cell, the groups have stopped saving work.
             most_pairs = np.clip(is_open.sum() * self.objective.count / 8, *MAX_PAIRS)
             if round_ + 1 == MAX_ROUNDS or is_open[found.pairs.cell].sum() > most_pairs:
@@ -119,32 +132,38 @@ class _Search:
         # Adding 0 turns -0, which is no whole number, into 0.
         return np.round(points) + 0.0 if self.whole else points
 
-    def _first_cells(self, bounder: Bounder) -> tuple[Cells, Array]:
-        """The cells near the posterior that their ranges leave open, and a bound on the risk beyond them."""
-        centre, scale = self.centre[:, None], self.scale[:, None]
-        near, far = (np.array(steps[self.sides])[:, None] * scale for steps in (_NEAR, _FAR))
+    def _near_edges(self) -> Array:
+        centre, steps = self.centre[:, None], np.array(_NEAR[self.sides])[:, None] * self.scale[:, None]
         # Poles and the edges of domains sit at 0, so on a line that is a point of its own.
         zero = [] if self.shape else [np.full(centre.shape, point) for point in (-TINY, 0.0, TINY)]
-        near = np.sort(np.hstack([centre - near, centre + near, *zero]), axis=1)
-        edges = self._placed(np.hstack([near[:, :1] - far[:, ::-1], near, near[:, -1:] + far]))
-        near, cells = self._placed(near), Cells.of_grid(edges)
+        edges = np.sort(np.hstack([centre - steps, centre + steps, *zero]), axis=1)
+        # A side that has a bound is searched all the way to it.
+        edges[:, 0] = np.where(self.lower > -np.inf, np.minimum(self.lower, edges[:, 0]), edges[:, 0])
+        edges[:, -1] = np.where(self.upper < np.inf, np.maximum(self.upper, edges[:, -1]), edges[:, -1])
+        return edges
+
+    def _first_cells(self, bounder: Bounder) -> Cells:
+        """The near cells that their ranges leave open. Ranges are also all that bounds the far ones."""
+        near, far = self.near, np.array(_FAR[self.sides])[:, None] * self.scale[:, None]
+        cells = Cells.of_grid(self._placed(np.hstack([near[:, :1] - far[:, ::-1], near, near[:, -1:] + far])))
         starts = np.hstack([self.best.points, self._placed(0 * self.centre)])
         self.best.risks_at(np.tile(np.arange(self.size), 2), starts)
 
-        bound, far_bound = bounder.least_risks(cells), np.full(self.size, np.inf)
+        bound, near = bounder.least_risks(cells), self._placed(near)
         is_far = ((cells.lo < near[:, 0, cells.problem]) | (cells.hi > near[:, -1, cells.problem])).any(axis=0)
-        np.minimum.at(far_bound, cells.problem[is_far], bound[is_far])
-        self.bound = np.minimum(far_bound, self.best.risk)
+        np.minimum.at(self.far_bound, cells.problem[is_far], bound[is_far])
         cells = cells._replace(bound=bound).pick(~is_far & (bound < self.best.risk[cells.problem]))
         corners = cells.corners()
         risks = self.best.risks_at(np.tile(cells.problem, corners.shape[1]), corners.reshape(self.sides, -1))
-        return cells._replace(risks=risks.reshape(corners.shape[1:])), far_bound
+        return cells._replace(risks=risks.reshape(corners.shape[1:]))
 
     def _edges(self, found: Bounded) -> Array:
         """Where to cut. A few cells are cut finer than many, and a side that accounts for little slack stays whole."""
         lo, hi = found.cells.lo[:, None], found.cells.hi[:, None]
-        affordable = _ROUND_COST / (lo.shape[-1] * (self.objective.count + _CELL_COST))
-        ways = int(np.clip(affordable ** (1 / self.sides), 2, 32))
+        affordable = _ROUND_COST / (
+            lo.shape[-1] * (self.objective.count + _CELL_COST) + len(found.pairs.cell) * _PAIR_COST
+        )
+        ways = int(np.clip(affordable ** (1 / self.sides), 2, 100))
         shares = np.arange(ways + 1)[:, None] / ways
         stays = (found.slack * ways**2 < found.slack.max(axis=0))[:, None] & (shares > 0) & (not self.whole)
         edges = np.minimum(lo + (hi - lo) * shares, hi)

@@ -11,16 +11,20 @@ import numpy as np
 from decisolve.arrays import Array, leaves
 from decisolve.constraints import FeasibleSet, feasible_sets
 from decisolve.solvers.convex.bundle import EPSILON, Bundle
-from decisolve.solvers.convex.entrywise import bisect_entries, solve_entrywise, splits_by_entry
+from decisolve.solvers.convex.entrywise import bisect_entries
 from decisolve.solvers.convex.newton import solve_by_newton, suits_newton
 from decisolve.solvers.convex.outer_approximation import WholeSearch, solve_piecewise
 from decisolve.solvers.convex.tangents import Tangents
 from decisolve.solvers.failures import no_finite_risk
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.scalar.descent import solve_convex_scalar
+from decisolve.solvers.separable import solve_entrywise, splits_by_entry
 from decisolve.solvers.solution import Solution
 from decisolve.spaces import Intervals, Region
 from decisolve.threads import one_blas_thread
+
+# One problem with more entries than this is solved sooner with all of them at once.
+_SHORT = 12
 
 
 def solve_convex_vector(objective: Objective, region: Region, tol: float) -> Solution:
@@ -30,7 +34,7 @@ def solve_convex_vector(objective: Objective, region: Region, tol: float) -> Sol
     Each problem that they leave unproven is then solved on its own, by the bundle method and linear programs.
     """
     with np.errstate(all="ignore"):
-        if splits_by_entry(objective, region):
+        if region.lower[0].size <= _SHORT and splits_by_entry(objective, region):
             quick, sets = solve_entrywise(solve_convex_scalar, objective, region, tol), feasible_sets(region)
             if isinstance(region.space, Intervals):
                 quick = replace(quick, risk=np.where(quick.action[:, 0] <= quick.action[:, 1], quick.risk, np.inf))

@@ -1,46 +1,11 @@
-"""A loss that is a sum over the action's entries, under bounds alone, is one scalar problem for each entry."""
-
-from collections.abc import Callable
-from dataclasses import replace
+"""Bisect on the slope of every entry at once, for a convex loss that is a sum over the entries, under bounds alone."""
 
 import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.constraints import FeasibleSet
-from decisolve.losses.analysis.separability import FACTORS, by_entry, one_entry
-from decisolve.losses.loss import TracedLoss
 from decisolve.solvers.convex.recession import FARTHEST
 from decisolve.solvers.convex.tangents import Tangents
-from decisolve.solvers.objective import Objective
-from decisolve.solvers.solution import Solution
-from decisolve.spaces import Integers, Reals, Region
-
-# Each entry's search still runs the whole loss, so the work grows as the square of their number.
-MAX_ENTRIES = 12
-
-
-def splits_by_entry(objective: Objective, region: Region) -> bool:
-    """Whether `solve_entrywise` applies."""
-    is_small = region.lower[0].size <= MAX_ENTRIES
-    return is_small and not region.constrained and by_entry(objective.traced.graph) is not None
-
-
-def solve_entrywise(
-    method: Callable[[Objective, Region, float], Solution], objective: Objective, region: Region, tol: float
-) -> Solution:
-    """Minimise a whole block of risks by a scalar `method` for each entry. An interval's ends may come out of order."""
-    loss, size = objective.traced, len(region.lower)
-    space = Integers() if isinstance(region.space, Integers) else Reals()
-    lower, upper = region.lower.reshape(size, -1), region.upper.reshape(size, -1)
-    points, gap = np.empty_like(lower), np.zeros(size)
-    for entry, chosen in enumerate(np.eye(lower.shape[1])):
-        part = TracedLoss(one_entry(loss.graph), loss.constants | {FACTORS: chosen}, ())
-        found = method(replace(objective, loss=part), Region(space, lower[:, entry], upper[:, entry]), tol)
-        points[:, entry] = found.action
-        gap += found.risk - found.lower_bound
-    actions = points.reshape(region.lower.shape)
-    risk, spread = objective.assess(actions, region)
-    return Solution(actions, risk, risk - gap, spread, f"{found.method}, entry by entry")
 
 
 def bisect_entries(tangents: Tangents, feasible: FeasibleSet, start: Array) -> tuple[Array, float] | None:

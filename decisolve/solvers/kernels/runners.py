@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from decisolve.arrays import Array, take_rows
-from decisolve.losses.evaluation import NUMPY
+from decisolve.losses.evaluation import NUMPY, bulk_numpy
 from decisolve.losses.loss import PIECE
 from decisolve.solvers.kernels.compiled import CompiledRunner
 from decisolve.solvers.kernels.device import DeviceRunner
@@ -42,7 +42,7 @@ class NumpyRunner:
     def run(self, kernel: Kernel, static: Hashable, problems: Array, numbers: Array) -> Array:
         step = max(1, 2 * PIECE // (self.objective.count * self.objective.traced.graph.width))
         results = []
-        with np.errstate(all="ignore"):
+        with bulk_numpy():
             for start in range(0, len(problems), step):
                 some, lines = problems[start : start + step], numbers[start : start + step]
                 if len(some) == 1:

@@ -1,0 +1,52 @@
+"""A loss that is a sum over the action's entries, under bounds alone, is one scalar problem for each entry."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from decisolve.losses.analysis.entries import entry_graphs
+from decisolve.losses.analysis.separability import by_entry
+from decisolve.losses.evaluation import evaluate
+from decisolve.losses.graph import CONSTANT, STATE
+from decisolve.losses.loss import TracedLoss
+from decisolve.solvers.objective import Objective
+from decisolve.solvers.solution import Solution, joined_methods
+from decisolve.spaces import Integers, Reals, Region
+
+
+def splits_by_entry(objective: Objective, region: Region) -> bool:
+    """Whether `solve_entrywise` applies."""
+    return not region.constrained and by_entry(objective.traced.graph) is not None
+
+
+def solve_entrywise(
+    method: Callable[[Objective, Region, float], Solution], objective: Objective, region: Region, tol: float
+) -> Solution:
+    """Minimise a whole block of risks by a scalar `method` for each entry. An interval's ends may come out of order."""
+    size, space = len(region.lower), Integers() if isinstance(region.space, Integers) else Reals()
+    lower, upper = region.lower.reshape(size, -1).T, region.upper.reshape(size, -1).T
+    parts = zip(_entry_objectives(objective), lower, upper)
+    found = [method(part, Region(space, low, high), tol / len(lower)) for part, low, high in parts]
+    actions = np.column_stack([each.action for each in found]).reshape(region.lower.shape)
+    risk, spread = objective.assess(actions, region)
+    with np.errstate(invalid="ignore"):
+        bound = np.fmax(risk - sum(each.risk - each.lower_bound for each in found), -np.inf)
+    return Solution(actions, risk, bound, spread, f"{joined_methods(found)}, entry by entry")
+
+
+def _entry_objectives(objective: Objective) -> Iterator[Objective]:
+    loss = objective.traced
+    data_graph, entries = entry_graphs(loss.graph)
+    with np.errstate(all="ignore"):
+        data = evaluate(data_graph, loss.inputs(objective.states, objective.params), 2)
+    for graph, reads in entries:
+        constants, states, params = {}, {}, {}
+        for name, (kind, output, position) in reads.items():
+            value = np.atleast_2d(data[output][position])
+            if kind == CONSTANT:
+                constants[f"{CONSTANT} {name}"] = value[0, 0]
+            elif kind == STATE:
+                states[name] = np.ascontiguousarray(value)
+            else:
+                params[name] = value[:, 0]
+        yield Objective(TracedLoss(graph, constants, ()), states or objective.states, objective.weights, params)
