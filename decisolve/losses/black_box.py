@@ -20,6 +20,7 @@ Function = Callable[..., Any]
 
 # Pairs of an action and a state that are laid out at a time. Longer rows are quicker with the action as one number.
 PAIRS = 2**13
+_MATH_ERRORS = ArithmeticError, ValueError, TypeError
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class BlackBox(Loss):
 
     def values(self, actions: Array, states: States, params: Params) -> Array:
         result = np.empty(table_shape(actions, states, params))
-        by_row = self.over_draws is not None and actions.shape[1] == 1
+        by_row = self.over_draws is not None and actions.shape[1] == 1 and result.shape[1] > 1
         step = 1 if by_row and self.over_pairs is None else max(1, PAIRS // max(result.shape[1], 1))
         with jax.enable_x64(True), jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
             for start in range(0, len(result), step):
@@ -93,7 +94,10 @@ class BlackBox(Loss):
     def _one_action(self, actions: Array, states: States, params: Params) -> Array | None:
         action, draws = self._typed(actions)[0, 0], map_states(lambda leaf: _draws_last(leaf[0]).copy(), states)
         keywords = map_states(np.ndarray.item, params)
-        found = _on_arrays(self.over_draws, action if action.ndim else action.item(), draws, keywords)
+        try:
+            found = _on_arrays(self.over_draws, action if action.ndim else action.item(), draws, keywords)
+        except _MATH_ERRORS as error:
+            return np.full(leaves(states)[0].shape[1], np.nan) if _has_strayed(error) else None
         return None if found is None else np.asarray(found)
 
     def _many_actions(self, actions: Array, states: States, params: Params) -> Array | None:
@@ -102,9 +106,11 @@ class BlackBox(Loss):
         shape = table_shape(actions, states, params)
         spread = lambda array: _draws_last(_flat(array, shape))
         keywords = {name: spread(value[:, None]) for name, value in params.items()}
-        found = _on_arrays(self.over_pairs, spread(self._typed(actions)), map_states(spread, states), keywords)
-        # jax would compile each operation again for every new number of pairs.
-        return found if isinstance(found, np.ndarray) else None
+        with suppress(*_MATH_ERRORS):
+            found = _on_arrays(self.over_pairs, spread(self._typed(actions)), map_states(spread, states), keywords)
+            # jax would compile each operation again for every new number of pairs.
+            return found if isinstance(found, np.ndarray) else None
+        return None
 
     def _one_by_one(self, actions: Array, states: States, params: Params) -> Array:
         rows, draws = table_shape(actions, states, params)
@@ -120,8 +126,10 @@ class BlackBox(Loss):
                     found.extend(itertools.starmap(function, itertools.islice(pairs, end - len(found))))
                     if len(found) < end:
                         raise RuntimeError("The loss raised StopIteration.")
-                except (ArithmeticError, ValueError, TypeError) as error:
-                    found.append(_strayed(error))
+                except _MATH_ERRORS as error:
+                    if not _has_strayed(error):
+                        raise
+                    found.append(np.nan)
         with suppress(ValueError):
             if (numbers := np.array(found)).ndim == 1 and numbers.dtype.kind in "biuf":
                 return numbers
@@ -186,22 +194,17 @@ def not_a_number(shape: tuple[int, ...] | None, action_shape: tuple[int, ...], s
     return DecisionError(f"{message}Sum it over its entries, or pass values that differ by problem through params=.")
 
 
-def _strayed(error: Exception) -> float:
-    """NaN if the error is how Python's `math` reports a point outside the domain. Any other error is the user's."""
+def _has_strayed(error: Exception) -> bool:
+    """Whether the error is how Python's `math` reports a point outside the domain. Any other is the user's."""
     in_math = type(error) is ValueError and str(error).startswith(("math domain error", "expected a"))
     # A fractional power of a negative number is complex, which fails only when it is next used.
     is_complex = isinstance(error, TypeError) and "complex" in str(error)
-    if in_math or is_complex or isinstance(error, OverflowError | ZeroDivisionError):
-        return np.nan
-    raise error
+    return in_math or is_complex or isinstance(error, OverflowError | ZeroDivisionError)
 
 
 def _on_arrays(function: Any, action: Any, draws: States, keywords: dict[str, Any]) -> Any:
-    """A real number for each draw. None if the function fails or pools the draws, which single calls then settle."""
-    try:
-        found = function(action, draws, **keywords)
-    except (ArithmeticError, ValueError, TypeError):
-        return None
+    """A real number for each draw. None if the function pools the draws, or has a branch that ignores them."""
+    found = function(action, draws, **keywords)
     return found if np.shape(found) == leaves(draws)[0].shape[-1:] and np.isrealobj(found) else None
 
 
