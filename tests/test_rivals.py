@@ -72,9 +72,10 @@ def test_a_loss_that_repeats():
 
 
 def test_a_window_against_a_pole_of_the_density():
-    decision = ds.bayes_action(lambda a, x: abs(a - x) > 0.1, stats.beta(2, 0.6))
-    assert decision.certified
-    assert decision.risk == pytest.approx(stats.beta(2, 0.6).cdf(0.8), rel=1e-6)
+    posterior = stats.beta(0.5, 2, loc=-3)
+    decision = ds.bayes_action(lambda a, x: abs(a - x) > 0.1, posterior)
+    check(decision, posterior.sf(-2.8))
+    assert 1 - window(posterior, decision.action, 0.1) == pytest.approx(decision.risk, abs=1e-7)
 
 
 def test_a_price_on_a_heavy_tail():

@@ -46,6 +46,10 @@ class Survey:
             mesh = integrate(mesh, lambda _, x: np.zeros(x.shape), levels).panels[0]
         ends = mesh.right[mesh.starts[1:] - 1]
         self._edges = np.c_[mesh.table(mesh.left[:, None], ends), ends]
+        # The panels stop a hair short of the support's ends, and it is at those that the risk has its kinks.
+        frame = mesh.frame
+        for limit, end in ((frame.first, frame.distribution.lower), (frame.last, frame.distribution.upper)):
+            np.copyto(self._edges, end[:, None], where=(self._edges == limit[:, None]) & np.isfinite(end)[:, None])
         self._weighty = mesh.table(mesh.masses[:, None], 0.0) > NEGLIGIBLE_MASS
         self._cells = [cells.table(end[:, None], mesh.frame.center) for end in (cells.left, cells.right)]
         self._masses = cells.table(cells.masses[:, None], 0.0)

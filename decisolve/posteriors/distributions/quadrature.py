@@ -132,6 +132,7 @@ class _Integration:
                 if values is not raw or (outermost > 1e-30 * first_size).any():
                     self._follow_tails(raw, first_size)
                 self._heed_barriers(raw)
+                self._heed_ends(raw)
                 first = mesh.total(np.einsum("pn,pn->p", mesh.weights, values))
                 allowed = _TOLERANCE * np.maximum(_scale(mesh, values, first), scale)
                 # Measuring from a first estimate of the mean keeps an added constant out of the error.
@@ -238,6 +239,25 @@ class _Integration:
             has_mass = (weights[far] > 0) | ((weights[near] > 0) & (weights[near] < _UNDERFLOWING))
             meant = far[np.isfinite(raw[near]) & np.isinf(raw[far]) & has_mass]
             np.add.at(self.infinite, owner[meant], raw[meant])
+
+    def _heed_ends(self, raw: Array) -> None:
+        """An outermost node also stands for the mass out to a pole of the density. A jump there counts at its worst."""
+        mesh, distribution = self.whole, self.whole.frame.distribution
+        if self.switches is None or distribution.discrete:
+            return
+        for side, end, panels in (
+            (0, distribution.lower, mesh.starts[:-1]),
+            (-1, distribution.upper, mesh.starts[1:] - 1),
+        ):
+            (rows,) = np.nonzero((mesh.weights[panels, side] > 1e-9) & np.isfinite(end))
+            if len(rows):
+                outer = panels[rows], side
+                points = np.c_[np.nextafter(end[rows], mesh.nodes[outer]), mesh.nodes[outer]]
+                crossed = (np.abs(np.diff(np.sign(self.switches(rows, points)))) > 0).any(axis=(0, 2))
+                jump = (self.integrand(rows, points)[:, 0] - raw[outer]) * mesh.weights[outer]
+                jump = np.where(crossed & np.isfinite(jump), jump, 0.0)
+                self.value[rows] += np.maximum(jump, 0.0)
+                self.error[rows] += np.maximum(jump, 0.0)
 
     def _cuts(self, mesh: Mesh, rough: Array, open_: Array) -> tuple[Array, Array]:
         """Where to cut the `open_` panels: at the roots of the switches, or else into four if they are rough."""
