@@ -208,3 +208,25 @@ def test_a_search_starts_from_the_variable_that_the_action_meets():
     decision = ds.bayes_action(loss, draws)
     scanned = min(loss(a, draws).mean() for a in np.linspace(-3e-6, 3e-6, 2001))
     assert decision.certified and decision.risk <= scanned and decision.method.startswith("bounded the risk")
+
+
+@pytest.mark.parametrize("edge", [200.0, 1e20])
+def test_a_bound_far_from_the_posterior_is_searched_along(edge):
+    rng = np.random.default_rng(0)
+    draws = np.column_stack([rng.normal(size=200), rng.normal(rng.choice([3, -3], 200, p=[0.6, 0.4]), 0.3)])
+    loss = lambda a, x: np.log1p((a[0] - x[0]) ** 2) * (2 - np.exp(-((a[1] - x[1]) ** 2)))
+    decision = ds.bayes_action(loss, draws, ds.Reals(2, lower=[edge, -10], upper=[np.inf, 10]))
+    assert decision.risk <= loss([edge, 3], draws.T).mean()
+
+
+@pytest.mark.parametrize(("penalty", "count"), [(1e30, 100), (1e18, 3000)])
+def test_a_vast_penalty_does_not_hide_the_window_beside_it(penalty, count):
+    draws = np.random.default_rng(count).normal(size=count)
+    decision = ds.bayes_action(lambda a, x: np.log1p((a - x) ** 2) if 0.3 < a < 0.35 or a > 1.5 else penalty, draws)
+    assert decision.certified and 0.3 < decision.action < 0.35
+
+
+def test_a_vast_charge_for_a_miss_does_not_hide_other_terms_of_an_interval_loss():
+    loss = lambda a, x: 1e15 * (x < a[0]) + (x > a[1]) + 0.3 * a[1] - 0.1 * a[0]
+    decision = ds.bayes_action(loss, np.random.default_rng(0).normal(size=200), ds.Intervals(lower=-5, upper=5))
+    assert decision.lower_bound <= loss([-5, -5], 0) + 1e-12

@@ -12,6 +12,11 @@ from decisolve.arrays import Array
 
 COMPILED_FUNCTIONS = 128
 
+_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+if jax.__version_info__ < (0, 11):
+    # The older code generator, which later versions lack, takes half the time and memory.
+    _OPTIONS["xla_cpu_use_fusion_emitters"] = False
+
 # Two threads that need the same function should not both compile it.
 _lock = threading.Lock()
 
@@ -30,8 +35,7 @@ def _compile(function: Callable[..., Any], static: Hashable, tree: Any, leaves: 
     # Only the executable is kept: a live float64 trace can break the user's float32 code over the same arrays.
     args = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
     lowered = jax.jit(lambda *inner: function(static, *inner)).lower(*args)
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-    return lowered.compile(options)
+    return lowered.compile(_OPTIONS)
 
 
 def padded_size(count: int) -> int:

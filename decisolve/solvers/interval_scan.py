@@ -44,7 +44,8 @@ def read_charges(objective: Objective) -> Charges | None:
     below, above = values[:, 0, 3] - base, values[:, 1, 3] - base
     misses = np.stack([below, above, *np.zeros((3, len(base)))], axis=1)
     fitted = (base[:, None] + misses)[..., None] + width[:, None, None] * (d - c)
-    fits = (np.abs(values - fitted) <= 1e-14 * np.abs(values).max(axis=(1, 2), keepdims=True)).all()
+    sizes = np.abs(values).max(axis=2, keepdims=True)
+    fits = (np.abs(values - fitted) <= 1e-14 * (sizes + sizes[:, -1:])).all()
     return Charges(below, above, width) if fits and min(below.min(), above.min(), width.min()) >= 0 else None
 
 

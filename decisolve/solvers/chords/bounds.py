@@ -74,7 +74,8 @@ class Bounder:
             corners = cells.corners()
             at_least, at_most = self._loss_ranges(cells, pairs.pick(rough), corners, corners)
             excess = total(~curved, at_most[:, ~curved[rough]] - least[~curved])
-            risks, slack = risks - excess, slack + excess.max(axis=0)
+            # A vast penalty cancels here, and leaves its rounding behind.
+            risks, slack = risks - excess * (1 + 1e-13), slack + excess.max(axis=0)
             blur[rough] = (at_most - at_least).max(axis=0)
         for side in sag:
             risks = _least_on_edge(risks[: len(risks) // 2], risks[len(risks) // 2 :], side)
@@ -141,7 +142,6 @@ def _least(loss: Range) -> Array:
 
 def _least_on_edge(first: Array, second: Array, sag: Array) -> Array:
     """The least of the chord between two risks less `sag * t * (1 - t)`; NaN unless both are finite."""
-    rise = second - first
-    share = np.fmin(np.fmax(0.5 - 0.5 * rise / sag, 0.0), 1.0)
-    least = first + share * (rise - sag * (1 - share))
+    share = np.fmin(np.fmax(0.5 - 0.5 * (second - first) / sag, 0.0), 1.0)
+    least = (1 - share) * (first - sag * share) + share * second
     return np.where(np.isfinite(least), least, np.nan)

@@ -62,8 +62,9 @@ class _Search:
         self.shape, self.sides = region.space.shape, math.prod(region.space.shape)
         self.lower, self.upper = (end.reshape(self.size, -1).T for end in (region.lower, region.upper))
         self.whole = isinstance(region.space, Integers)
-        self.centre, self.scale = self._location()
-        self.best, self.bound = Trials(objective, self._placed(self.centre)), np.full(self.size, np.inf)
+        centre, self.scale = self._location()
+        self.centre = self._placed(centre)
+        self.best, self.bound = Trials(objective, self.centre.copy()), np.full(self.size, np.inf)
         self.near, self.far_bound = self._near_edges(), np.full(self.size, np.inf)
         self.is_polished = False
         # The widths at which a smooth vector risk is next tested for convexity.
@@ -82,7 +83,8 @@ class _Search:
         # A far cell that is nearly as good as the best may hide a risk that fades without a minimum.
         is_whole = (self.far_bound > risk + self.tol * spread) | (self.far_bound == np.inf)
         lo, hi = (self._placed(self.near[:, end]).T for end in (0, -1))
-        closed = bound > -np.inf
+        # A box that rounding has flattened held no cell.
+        closed = (bound > -np.inf) & ((lo < hi) | (self.lower == self.upper).T).all(axis=1)
         lo, near_bound = np.where(closed[:, None], lo, np.inf), np.where(closed, bound, np.inf)
         solution = Solution(action, risk, np.where(is_whole, bound, -np.inf), spread, _METHOD)
         return solution, HeadStart(action.reshape(self.size, -1), risk, lo, hi, near_bound)
