@@ -165,6 +165,13 @@ class Region:
                 raise Infeasible("No whole number lies between lower and upper. Widen the bounds, or use Reals.")
         return Region(space, lower, upper)
 
+    def one_period(self, centre: Array, length: float) -> Region:
+        """A loss that repeats takes all its values within one period, which is put around the centre if it can be."""
+        if length == np.inf:
+            return self
+        start = np.maximum(self.lower, np.minimum(centre - length / 2, self.upper - length))
+        return Region(self.space, start, np.minimum(self.upper, start + length))
+
     def rows(self, rows: Any) -> Region:
         """The region of some of the problems, chosen by a slice or an index array."""
         return Region(self.space, self.lower[rows], self.upper[rows])

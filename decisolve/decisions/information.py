@@ -95,11 +95,11 @@ def _integrated_regret(function: Any, distribution: Distribution, params: Params
         own = {name: take_rows(value, owner) for name, value in own.items()}
         return _least(true_risk.loss, states.reshape(-1, 1), own, region.rows(rows[owner])).reshape(points.shape)
 
-    def mean_of(integrand: Callable[[Array, Array], Array]) -> Array:
-        integral = integrate(true_risk.mesh, integrand, partial(true_risk.switches, solution.action))
+    def mean_of(integrand: Callable[[Array, Array], Array], scale: Array | float = 0.0) -> Array:
+        integral = integrate(true_risk.mesh, integrand, partial(true_risk.switches, solution.action), scale)
         return np.where(integral.diverges, np.nan, integral.value)
 
-    value = solution.risk - mean_of(least)
+    value = solution.risk - mean_of(least, 1e-2 * np.fmin(solution.spread, np.abs(solution.risk)))
     if (blurred := value <= 1e-2 * np.abs(solution.risk)).any():
         regret = lambda rows, points: _regret(true_risk.losses(solution.action, rows, points), least(rows, points))
         value = np.where(blurred, mean_of(regret), value)

@@ -46,7 +46,8 @@ def _solve_traced(objective: Objective, region: Region, tol: float) -> Solution:
     if not (convex := objective.is_convex(region)) and region.space.constraints:
         region = _tightened(region)
         convex = objective.is_convex(region)
-    region = _one_period(objective, region)
+    if isinstance(region.space, Reals) and not region.space.shape and not region.constrained:
+        region = region.one_period(objective.location[0], period(objective.traced))
     first, *others = _methods(objective, region, convex)
     solution = first(objective, region, tol)
     for method in others:
@@ -85,15 +86,6 @@ def _tightened(region: Region) -> Region:
     """The region with the bounds that its constraints imply, within which a loss may be convex."""
     lower, upper = zip(*(feasible.box() for feasible in feasible_sets(region)))
     return replace(region, lower=np.array(lower), upper=np.array(upper))
-
-
-def _one_period(objective: Objective, region: Region) -> Region:
-    """For a loss that repeats in one real number, the period around the posterior."""
-    is_line = isinstance(region.space, Reals) and not region.space.shape and not region.constrained
-    if not is_line or (length := period(objective.traced)) == np.inf:
-        return region
-    start = np.maximum(region.lower, np.minimum(objective.location[0] - length / 2, region.upper - length))
-    return replace(region, lower=start, upper=np.minimum(region.upper, start + length))
 
 
 def _without_offset(method: Method, objective: Objective, region: Region, tol: float) -> Solution:

@@ -100,7 +100,7 @@ def _best_action(true_risk: TrueRisk, region: Region, tol: float) -> tuple[Solut
     """A constant added to the loss is set aside meanwhile, so that it does not blunt the integration."""
     loss, offset = split_offset(true_risk.loss) if isinstance(true_risk.loss, TracedLoss) else (true_risk.loss, 0.0)
     if isinstance(loss, TracedLoss) and isinstance(region.space, Reals) and not (loss.shape or region.constrained):
-        region = _one_period(region, true_risk.mesh.frame.center, period(loss))
+        region = region.one_period(true_risk.mesh.frame.center, period(loss))
     true_risk = replace(true_risk, loss=loss)
     found, error = solve_by_level(true_risk, region) or _tilting_if_needed(true_risk, region, tol)
     risk = found.risk + offset
@@ -126,11 +126,3 @@ def _tilting_if_needed(true_risk: TrueRisk, region: Region, tol: float) -> tuple
     except Unbounded as refusal:
         # A solver cannot tell a loss that overflows at every action from one that is infinite.
         raise Divergence.of(other, actions, other.integral(actions)).error or refusal from None
-
-
-def _one_period(region: Region, center: Array, length: float) -> Region:
-    """A loss that repeats takes all its values within one period, which is put around the center if it can be."""
-    if length == np.inf:
-        return region
-    start = np.maximum(region.lower, np.minimum(center - length / 2, region.upper - length))
-    return replace(region, lower=start, upper=np.minimum(region.upper, start + length))
