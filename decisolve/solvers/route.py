@@ -10,15 +10,15 @@ import numpy as np
 from decisolve.constraints.feasible import feasible_sets
 from decisolve.losses.analysis.pieces import has_pieces
 from decisolve.losses.analysis.symmetries import period, split_offset
+from decisolve.solvers.black_box.global_search import search_globally
+from decisolve.solvers.black_box.line_search import search_line
 from decisolve.solvers.branching.branch_and_bound import MAX_DIMENSIONS, branch_and_bound
 from decisolve.solvers.chords.search import search_chords
 from decisolve.solvers.convex.cutting_planes import solve_convex_vector
 from decisolve.solvers.enumeration import compare_options, count_integers, enumerate_integers
-from decisolve.solvers.global_search import search_globally
 from decisolve.solvers.interval_scan import read_charges, scan_intervals
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.scalar.descent import solve_convex_scalar
-from decisolve.solvers.scalar.line_search import search_line
 from decisolve.solvers.scalar.sweep import MAX_SWEPT_DRAWS, sweep
 from decisolve.solvers.separable import solve_entrywise, splits_by_entry
 from decisolve.solvers.solution import Solution

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from decisolve.arrays import Array
+from decisolve.solvers.black_box.picks import Picks, Quantiles
 from decisolve.solvers.objective import Objective
-from decisolve.solvers.scalar.picks import Picks, Quantiles
 from decisolve.spaces import Integers, Region
 
 EPSILON = np.finfo(float).eps

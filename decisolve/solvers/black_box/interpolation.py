@@ -7,8 +7,8 @@ it goes to where the chords on either side cross. Chords also show when nothing 
 import numpy as np
 
 from decisolve.arrays import Array
+from decisolve.solvers.black_box.survey import EPSILON, Dip, humps
 from decisolve.solvers.objective import Objective
-from decisolve.solvers.scalar.survey import EPSILON, Dip, humps
 from decisolve.spaces import Integers, Region
 
 MAX_STEPS = 60

@@ -9,10 +9,10 @@ import numpy as np
 from decisolve.arrays import Array
 from decisolve.blocks import BLOCK_NUMBERS
 from decisolve.losses.black_box import takes_arrays
+from decisolve.solvers.black_box.interpolation import find_floor
+from decisolve.solvers.black_box.survey import OTHER_UNITS, is_near_zero, location, survey, wide_actions
 from decisolve.solvers.failures import no_finite_risk, no_minimum
 from decisolve.solvers.objective import Objective
-from decisolve.solvers.scalar.interpolation import find_floor
-from decisolve.solvers.scalar.survey import OTHER_UNITS, is_near_zero, location, survey, wide_actions
 from decisolve.solvers.solution import Solution
 from decisolve.spaces import Integers, Region
 

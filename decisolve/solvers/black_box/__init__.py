@@ -1,0 +1,1 @@
+"""Searches that need only the values of a loss. They prove nothing."""
