@@ -205,3 +205,20 @@ def test_a_rough_pair_of_actions_beats_a_fine_grid(loss):
     decision, least = ds.bayes_action(loss, draws, ds.Reals(2)), loss(grid, draws.T).mean(axis=1).min()
     assert decision.certified and decision.lower_bound <= least and decision.risk <= least + 1e-6
     assert decision.risk == pytest.approx(loss(decision.action, draws.T).mean())
+
+
+def test_entries_are_solved_where_a_function_of_the_state_is_infinite_or_undefined():
+    counts = np.random.default_rng(0).poisson(3, size=(100, 2))
+    capped = lambda a, x: np.minimum((a - np.log(x)) ** 2, 1).sum(axis=-1)
+    grid = np.linspace(0, 2, 2001)[:, None, None]
+    with np.errstate(divide="ignore"):
+        least = np.minimum((grid - np.log(counts)) ** 2, 1).mean(axis=1).min(axis=0).sum()
+    decision = ds.bayes_action(capped, counts, ds.Reals(2))
+    assert decision.certified and decision.risk == pytest.approx(least, abs=1e-6)
+
+    shifted = counts - 1.5
+    kept = (shifted > 0).all(axis=1)
+    weighted = ds.bayes_action(capped, ds.Draws(shifted, weights=kept * 1.0), ds.Reals(2))
+    assert weighted.risk == pytest.approx(ds.bayes_action(capped, shifted[kept], ds.Reals(2)).risk)
+    with pytest.raises(ds.DecisionError, match=r"NaN.*entry 0"):
+        ds.bayes_action(capped, shifted, ds.Reals(2))

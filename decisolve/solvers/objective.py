@@ -130,7 +130,13 @@ class Objective:
                 return found
         read = [leaf for key, leaf in named.items() if graph is not None and key in graph.inputs]
         leaf = next((leaf for leaf in read or named.values() if leaf.dtype.kind in "biuf"), None)
-        return None if leaf is None else leaf[(slice(None), slice(None, None, stride), *[0] * (leaf.ndim - 2))]
+        if leaf is None:
+            return None
+        found = leaf[(slice(None), slice(None, None, stride), *[0] * (leaf.ndim - 2))]
+        if self.resident or (finite := np.isfinite(found)).all():
+            return found
+        # Draws are finite, but features such as their logs need not be. Another of the row stands in.
+        return np.where(finite, found, np.take_along_axis(np.where(finite, found, 0), finite.argmax(1)[:, None], 1))
 
     @cached_property
     def location(self) -> tuple[Array, Array]:

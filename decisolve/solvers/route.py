@@ -69,6 +69,7 @@ def _methods(objective: Objective, region: Region, convex: bool) -> list[Method]
         partial(solve_entrywise, solve): not convex and is_box and not is_scalar and splits_by_entry(objective, region),
         sweep: is_line and has_pieces(objective.traced.graph) and objective.count <= MAX_SWEPT_DRAWS,
         search_chords: not convex and is_box and is_small,
+        # The chord search hands what it leaves open to branch and bound itself.
         branch_and_bound: is_small and (convex or not is_box),
     }
     return [method for method in applies if applies[method]] or [search_globally]

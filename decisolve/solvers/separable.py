@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from decisolve.errors import DecisionError, Unbounded
 from decisolve.losses.analysis.entries import entry_graphs
 from decisolve.losses.analysis.separability import by_entry
 from decisolve.losses.evaluation import evaluate
@@ -25,8 +26,13 @@ def solve_entrywise(
     """Minimise a whole block of risks by a scalar `method` for each entry. An interval's ends may come out of order."""
     size, space = len(region.lower), Integers() if isinstance(region.space, Integers) else Reals()
     lower, upper = region.lower.reshape(size, -1).T, region.upper.reshape(size, -1).T
-    parts = zip(_entry_objectives(objective), lower, upper)
-    found = [method(part, Region(space, low, high), tol / len(lower)) for part, low, high in parts]
+    found = []
+    for entry, part in enumerate(_entry_objectives(objective)):
+        try:
+            found.append(method(part, Region(space, lower[entry], upper[entry]), tol / len(lower)))
+        except DecisionError as error:
+            kind = Unbounded if isinstance(error, Unbounded) else DecisionError
+            raise kind(f"{error} This concerns entry {entry} of the action.") from None
     actions = np.column_stack([each.action for each in found]).reshape(region.lower.shape)
     risk, spread = objective.assess(actions, region)
     with np.errstate(invalid="ignore"):

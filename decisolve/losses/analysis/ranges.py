@@ -15,6 +15,9 @@ from decisolve.losses.primitives import COMPARISONS, CURVES, Curve
 
 INF = np.inf
 
+# The ranges of every step for about this many boxes stay in the cache.
+RANGES_AT_ONCE = 2**13
+
 
 class Range(NamedTuple):
     """`lo` and `hi` bound the values that are not NaN. A flag that cannot be set is Python's False, and costs nothing.

@@ -43,7 +43,10 @@ MAX_IN_NUMPY = 4e6
 
 
 class HeadStart(NamedTuple):
-    """What an earlier search found, with one row a problem: an action, and a box in which none is below `bound`."""
+    """What an earlier search found, with one row a problem: an action, and a box in which none is below `bound`.
+
+    A problem that has no such box has an empty one, with `lo` infinite.
+    """
 
     action: Array
     risk: Array
@@ -122,7 +125,7 @@ class _Search:
 
     def run(self, tol: float) -> Solution:
         fresh = self.grid.cover(self.lower, self.upper)
-        kept = fresh.pick(np.arange(0))
+        kept, is_covered = fresh.pick(np.arange(0)), np.bincount(fresh.problem, minlength=self.size) > 0
         budget, margin = Budget(self.size, self.most_boxes), np.zeros(self.size)
         for round_ in range(MAX_ROUNDS):
             if budget.spent.sum() <= self.worth_compiling < budget.spent.sum() + len(fresh.problem):
@@ -141,7 +144,9 @@ class _Search:
             if not active.any():
                 break
             kept, fresh = boxes.pick(~active), self._divide(boxes.pick(active))
-        return self._finish(boxes)
+        found = self._finish(boxes)
+        # Bounds or draws at the very end of float64 leave no box, and that proves nothing.
+        return replace(found, lower_bound=np.where(is_covered, found.lower_bound, -np.inf))
 
     def _examine(self, boxes: Boxes) -> Boxes:
         """Bound each box, try its middle, and decide how it would be divided."""

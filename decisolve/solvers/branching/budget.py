@@ -19,6 +19,8 @@ class Budget:
         if (due := self.spent >= self.next_review).any():
             gap = np.zeros(len(due))
             np.fmax.at(gap, boxes.problem, risk[boxes.problem] - boxes.bound)
-            self.most[due & (gap >= 0.9 * self.last_gap) & (risk >= self.last_risk - 10 * margin)] = 0
+            # A gap of a million spreads will not close, however fast it shrinks.
+            stuck = (gap >= 0.9 * self.last_gap) | ((gap > 1e12 * margin) & (margin > 0))
+            self.most[due & stuck & (risk >= self.last_risk - 10 * margin)] = 0
             self.next_review[due], self.last_gap[due], self.last_risk[due] = 4 * self.spent[due], gap[due], risk[due]
         return self.spent < self.most

@@ -7,12 +7,13 @@ loss instead. Groups that are smooth in a cell are soon settled; the rest are lo
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.losses.analysis.ranges import Range, either, step_ranges
+from decisolve.losses.analysis.ranges import RANGES_AT_ONCE, Range, either, step_ranges
 from decisolve.losses.analysis.ridges import has_only_ridges
 from decisolve.losses.analysis.switches import switches
 from decisolve.losses.graph import ACTION, Graph
@@ -20,9 +21,6 @@ from decisolve.losses.slopes import with_bends
 from decisolve.solvers.chords.cells import Cells, Pairs
 from decisolve.solvers.chords.groups import Groups
 from decisolve.solvers.objective import Objective
-
-# Ranges taken at a time, so that those of every step stay in the cache.
-_PIECE = 2**13
 
 
 class Bounded(NamedTuple):
@@ -36,6 +34,21 @@ class Bounded(NamedTuple):
         pairs = self.pairs.pick(which[self.pairs.cell])
         pairs = pairs._replace(cell=(np.cumsum(which) - 1)[pairs.cell])
         return Bounded(self.cells.pick(which), pairs, self.slack[:, which])
+
+
+class _View(NamedTuple):
+    """What interval arithmetic shows of each pair's loss in its cell. The last axis has one entry a pair."""
+
+    mass: Array
+    least: Array
+    most: Array
+    bend_lo: Array  # by side; likewise `bend_hi`
+    bend_hi: Array
+    sags: Array  # by side, the factor of t (1 - t) by which it may lie below its chord
+    smooth: Array  # whether it has no kink or jump
+    sagging: Array  # whether it is bounded by its sags; if not, by its least loss
+    at_corners: Array  # by corner, its greatest loss; found only where it is not both of those
+    blur: Array  # how much the loss varies over the group at one corner
 
 
 class Bounder:
@@ -56,47 +69,54 @@ class Bounder:
         return np.fmax(np.bincount(pairs.cell, self.groups.mass[pairs.group] * least, len(cells.problem)), -np.inf)
 
     def bound(self, cells: Cells, pairs: Pairs, target: Array) -> Bounded:
-        """Bound each cell, settle the groups that need no closer look, and divide those that keep it from `target`."""
-        count, width, mass = len(cells.problem), cells.hi - cells.lo, self.groups.mass[pairs.group]
-
-        def total(which: Array, rows: Array) -> Array:
-            return np.array([np.bincount(pairs.cell[which], row, count) for row in mass[which] * rows])
-
-        least, most, turn, low, high = self._derivative_ranges(cells, pairs)
-        smooth, own_width = np.isfinite(high).all(axis=0), width[:, pairs.cell]
-        sags = np.where(np.isfinite(high), 0.5 * high * own_width, turn) * own_width
-        # Beside a cusp the derivatives are finite, but bound the loss worse than its range does.
-        curved = (np.maximum(sags, 0.0).sum(axis=0) <= 4 * (most - least)) & np.isfinite(sags).all(axis=0)
-        curved &= np.isfinite(cells.risks.sum(axis=0))[pairs.cell]
-        sag = np.maximum(0.5 * cells.bend * width**2 + total(curved, sags[:, curved]), 0.0)
-        risks, slack, blur = cells.risks, sag / 4, np.zeros(len(mass))
-        if (rough := ~(smooth & curved)).any():
-            corners = cells.corners()
-            at_least, at_most = self._loss_ranges(cells, pairs.pick(rough), corners, corners)
-            excess = total(~curved, at_most[:, ~curved[rough]] - least[~curved])
-            # A vast penalty cancels here, and leaves its rounding behind.
-            risks, slack = risks - excess * (1 + 1e-13), slack + excess.max(axis=0)
-            blur[rough] = (at_most - at_least).max(axis=0)
+        """Bound each cell, and refine its groups where they keep that bound from `target`."""
+        view, width = self._view(cells, pairs), cells.hi - cells.lo
+        total = partial(_total, pairs, view.mass, len(cells.problem))
+        sag = np.maximum(0.5 * cells.bend * width**2 + total(view.sags, view.sagging), 0.0)
+        excess = total(view.at_corners - view.least, ~view.sagging)
+        # A vast penalty cancels here, and leaves its rounding behind.
+        risks = cells.risks - excess * (1 + 1e-13)
         for side in sag:
             risks = _least_on_edge(risks[: len(risks) // 2], risks[len(risks) // 2 :], side)
-        floor = cells.floor + np.bincount(pairs.cell, mass * least, count)
+        floor = cells.floor + np.bincount(pairs.cell, view.mass * view.least, len(cells.problem))
         bound = np.fmax(np.fmax(cells.bound, floor), risks[0])
 
-        # A group is too coarse if its own width accounts for much of its range, of the cell's shortfall, or of the sag.
-        is_blurred = np.bincount(pairs.cell, mass * blur * ~curved, count) > 0.5 * (target - bound)
-        coarse = ~smooth & (self.switches_move | ~curved) & ~(blur <= 0.25 * (most - least))
-        coarse |= ~curved & (blur > 0) & is_blurred[pairs.cell] & (~smooth | self.groups.is_sorted)
-        doubt = np.where(rough, np.inf, (high - low).sum(axis=0))
-        stalled = ~rough & (doubt > 0.4 * pairs.doubt)
-        coarse |= stalled & self.groups.is_sorted & (mass * sags.sum(axis=0) > 0.05 * sag.sum(axis=0)[pairs.cell])
-        coarse &= pairs.group < self.groups.first_single
-        # It is settled once its bend is known well, or narrower cells have stopped telling more.
-        settled = ~rough & ~coarse & (stalled | (doubt <= 0.5 * np.abs(high).sum(axis=0)))
-        sums = total(settled, np.vstack([least, high])[:, settled])
+        settled, coarse, doubt = self._refine(pairs, view, sag.sum(axis=0), target - bound)
+        sums = total(np.vstack([view.least, view.bend_hi]), settled)
         cells = cells._replace(bend=cells.bend + sums[1:], floor=cells.floor + sums[0], bound=bound)
         parts = Pairs.of(pairs.cell[coarse], self.groups.parts(pairs.group[coarse]), self.groups.mass)
         kept = pairs._replace(doubt=doubt).pick(~settled & ~coarse)
-        return Bounded(cells, Pairs(*map(np.concatenate, zip(kept, parts))), slack)
+        return Bounded(cells, Pairs(*map(np.concatenate, zip(kept, parts))), sag / 4 + excess.max(axis=0))
+
+    def _view(self, cells: Cells, pairs: Pairs) -> _View:
+        least, most, turn, bend_lo, bend_hi = self._derivative_ranges(cells, pairs)
+        width, is_finite = (cells.hi - cells.lo)[:, pairs.cell], np.isfinite(bend_hi)
+        sags = np.where(is_finite, 0.5 * bend_hi * width, turn) * width
+        # Beside a cusp the derivatives are finite, but bound the loss worse than its range does.
+        sagging = (np.maximum(sags, 0.0).sum(axis=0) <= 4 * (most - least)) & np.isfinite(sags).all(axis=0)
+        sagging &= np.isfinite(cells.risks.sum(axis=0))[pairs.cell]
+        smooth = np.logical_and.reduce(is_finite)
+        at_corners, blur = np.zeros((len(cells.risks), len(least))), np.zeros(len(least))
+        if (rough := ~(smooth & sagging)).any():
+            corners = cells.corners()
+            low, high = self._loss_ranges(cells, pairs.pick(rough), corners, corners)
+            at_corners[:, rough], blur[rough] = high, (high - low).max(axis=0)
+        mass = self.groups.mass[pairs.group]
+        return _View(mass, least, most, bend_lo, bend_hi, sags, smooth, sagging, at_corners, blur)
+
+    def _refine(self, pairs: Pairs, view: _View, sag: Array, shortfall: Array) -> tuple[Array, Array, Array]:
+        """Which pairs to settle and which to divide, and the doubt in each one's bend. This only affects speed."""
+        usable, by_range, is_sorted = view.smooth & view.sagging, ~view.sagging, self.groups.is_sorted
+        doubt = np.where(usable, (view.bend_hi - view.bend_lo).sum(axis=0), np.inf)
+        stalled = usable & (doubt > 0.6 * pairs.doubt)
+        # A group is too coarse if its own width accounts for much of its range, of its cell's shortfall or of the sag.
+        coarse = ~view.smooth & (self.switches_move | by_range) & ~(view.blur <= 0.25 * (view.most - view.least))
+        is_blurred = np.bincount(pairs.cell, view.mass * view.blur * by_range, len(sag)) > 0.5 * shortfall
+        coarse |= by_range & (view.blur > 0) & is_blurred[pairs.cell] & (~view.smooth | is_sorted)
+        coarse |= stalled & is_sorted & (view.mass * view.sags.sum(axis=0) > 0.05 * sag[pairs.cell])
+        coarse &= pairs.group < self.groups.first_single
+        # It is settled once its bend is known well, or narrower cells have stopped telling more.
+        return usable & ~coarse & (stalled | (doubt <= 0.5 * np.abs(view.bend_hi).sum(axis=0))), coarse, doubt
 
     def _loss_ranges(self, cells: Cells, pairs: Pairs, lo: Array, hi: Array) -> Array:
         """The (2, boxes, pairs) least and greatest loss in each of (sides, boxes, cells) boxes."""
@@ -125,7 +145,7 @@ class Bounder:
     def _ranges(
         self, graph: Graph, cells: Cells, pairs: Pairs, lo: Array, hi: Array
     ) -> Iterator[tuple[slice, list[Range]]]:
-        step = _PIECE // lo.shape[1]
+        step = RANGES_AT_ONCE // lo.shape[1]
         for start in range(0, len(pairs.cell), step):
             some = slice(start, start + step)
             cell, group = pairs.cell[some], pairs.group[some]
@@ -134,6 +154,12 @@ class Bounder:
             inputs = self.groups.inputs_of(group, cells.problem[cell]) | {ACTION: action}
             ranges = step_ranges(graph, inputs, 2)
             yield some, [ranges[i] for i in graph.outputs]
+
+
+def _total(pairs: Pairs, mass: Array, cells: int, rows: Array, which: Array) -> Array:
+    """For each of (rows, pairs) values, the (rows, cells) weighted sums over `which` pairs."""
+    cell = pairs.cell[which]
+    return np.array([np.bincount(cell, row, cells) for row in mass[which] * rows.compress(which, 1)])
 
 
 def _least(loss: Range) -> Array:

@@ -3,12 +3,10 @@
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.losses.analysis.ranges import Range, either, step_ranges
+from decisolve.losses.analysis.ranges import RANGES_AT_ONCE, Range, either, step_ranges
 from decisolve.losses.graph import ACTION
 from decisolve.losses.slopes import with_derivatives
 from decisolve.solvers.objective import Objective
-
-_PIECE = 2**13
 
 
 def convex_share(objective: Objective, lo: Array, hi: Array) -> float:
@@ -19,8 +17,8 @@ def convex_share(objective: Objective, lo: Array, hi: Array) -> float:
         Range(*(end.reshape(*loss.shape, 1, 1) for end in (lo, hi))),
     )
     ends = np.empty((2, sides**2, objective.count))
-    for start in range(0, objective.count, _PIECE):
-        some = slice(start, start + _PIECE)
+    for start in range(0, objective.count, RANGES_AT_ONCE):
+        some = slice(start, start + RANGES_AT_ONCE)
         inputs = loss.inputs(objective.draws(some)[0].states, objective.params)
         steps = step_ranges(graph, inputs | {ACTION: box}, 2)
         ranges = [steps[i] for i in graph.outputs]

@@ -73,7 +73,11 @@ class Groups:
 
 
 def _further_sorts(columns: list[Array], roots: tuple[int, ...], levels: int) -> list[tuple[Array, int]]:
-    """Each column in turn sorts within the slabs that the sorts before it made, down to `levels` below the roots."""
+    """Each column in turn sorts within the slabs that the sorts before it made, down to `levels` below the roots.
+
+    With two columns and 64 roots, the first is cut into 8 slabs and the second cuts each of those into 8. Below the
+    roots each sort makes `FAN` parts. This returns every sort but the first, as its column and its number of slabs.
+    """
     (size, per_problem), count = roots, len(columns)
     halvings = per_problem.bit_length() - 1
     fans = [2 ** len(range(i, halvings, count)) for i in range(min(count, halvings))] + [FAN] * levels * (count > 1)

@@ -55,7 +55,13 @@ def search_chords(objective: Objective, region: Region, tol: float) -> Solution:
 
 
 class _Search:
-    """Points are (sides, problems) here. `bound` holds in the near box, and is -inf once that is given up."""
+    """Points are (sides, problems) here.
+
+    Attributes:
+        near: The edges of the first cells, which fill the near box.
+        bound: The least bound of the cells closed so far; -inf once the near box is given up.
+        far_bound: A bound on the risk outside the near box; inf if nothing lies there.
+    """
 
     def __init__(self, objective: Objective, region: Region, tol: float) -> None:
         self.objective, self.region, self.tol, self.size = objective, region, tol, len(region.lower)
@@ -81,12 +87,12 @@ class _Search:
         risk, spread = self.objective.assess(action, self.region)
         risk, bound = np.where(np.isfinite(risk), risk, np.inf), np.fmin(self.bound, risk)
         # A far cell that is nearly as good as the best may hide a risk that fades without a minimum.
-        is_whole = (self.far_bound > risk + self.tol * spread) | (self.far_bound == np.inf)
+        far_is_worse = (self.far_bound > risk + self.tol * spread) | (self.far_bound == np.inf)
         lo, hi = (self._placed(self.near[:, end]).T for end in (0, -1))
         # A box that rounding has flattened held no cell.
         closed = (bound > -np.inf) & ((lo < hi) | (self.lower == self.upper).T).all(axis=1)
         lo, near_bound = np.where(closed[:, None], lo, np.inf), np.where(closed, bound, np.inf)
-        solution = Solution(action, risk, np.where(is_whole, bound, -np.inf), spread, _METHOD)
+        solution = Solution(action, risk, np.where(far_is_worse, bound, -np.inf), spread, _METHOD)
         return solution, HeadStart(action.reshape(self.size, -1), risk, lo, hi, near_bound)
 
     def _close_cells(self) -> None:
