@@ -78,3 +78,10 @@ def test_weights_that_are_lost_in_rounding_prove_nothing():
 
 def test_a_rule_that_wastes_observations_is_dominated_even_with_certain_thetas():
     assert ds.Problem(squared, stats.bernoulli, n=3).admissibility(lambda y: y[0], P).admissible is False
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_constant_is_admissible_on_a_range_whose_grid_misses_it(power):
+    problem = ds.Problem(lambda a, p: abs(a - p) if power == 1 else (a - p) ** 2, lambda p: stats.binom(4, p))
+    verdict = problem.admissibility(lambda y: 0.3, ds.Reals(lower=0, upper=1))
+    assert verdict.admissible and verdict.prior.values == pytest.approx([0.3])

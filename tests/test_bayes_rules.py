@@ -266,3 +266,17 @@ def test_a_black_box_under_a_density():
         stats.beta(2, 2)
     )
     assert rule.bayes_risk == pytest.approx(0.05 * 4 / 14 / 2, rel=1e-7)
+
+
+@pytest.mark.parametrize("sd", [0.3, 200.0])
+def test_a_whole_action_is_the_rounded_centre_of_a_symmetric_posterior(sd):
+    problem = ds.Problem(lambda a, t: abs(a - t), lambda t: stats.norm(t, sd), ds.Integers(upper=40))
+    y = np.array([-31.3, 0.9, 1.1, 7.2, 500.0])
+    assert problem.bayes_rule(stats.norm(0, sd))(y).tolist() == np.minimum(np.round(y / 2), 40).tolist()
+
+
+def test_the_value_of_a_large_count_matches_the_sum_over_its_values():
+    n, y = 3000, np.arange(3001)
+    gains = stats.betabinom.pmf(y, n, 3, 7) @ np.maximum((3 + y) / (10 + n) - 0.3, 0)
+    problem = ds.Problem(lambda a, p: a * (0.3 - p), lambda p: stats.binom(n, p), [0, 1])
+    assert problem.evsi(stats.beta(3, 7)) == pytest.approx(gains, rel=1e-8)

@@ -233,3 +233,15 @@ def test_a_sampling_functions_own_exception_surfaces():
 def test_labels_as_thetas_each_get_their_own_distribution():
     problem = ds.Problem(lambda a, label: a, lambda label: stats.norm(1 if label == "rare" else 2))
     np.testing.assert_allclose(problem.risk(lambda y: y, ["usual", "rare"] + ["usual"] * 10), [2, 1] + [2] * 10)
+
+
+def test_a_window_narrower_than_the_nodes_is_found():
+    problem = ds.Problem(lambda a, theta: a == "same", normal, ["same", "different"])
+    risk = problem.risk(lambda y: "same" if abs(y - 0.77) < 0.01 else "different", THETAS[3:])
+    np.testing.assert_allclose(risk, stats.norm.cdf(0.78 - THETAS[3:]) - stats.norm.cdf(0.76 - THETAS[3:]), rtol=1e-6)
+
+
+def test_a_risk_that_diverges_like_a_logarithm_is_infinite():
+    error = lambda a, theta: abs(a - theta)
+    assert ds.Problem(error, stats.cauchy).risk(lambda y: y, 0.0) == np.inf
+    assert ds.Problem(error, lambda theta: stats.t(2, theta)).risk(lambda y: y, 0.0) == pytest.approx(math.sqrt(2))

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from decisolve.arrays import Array
 from decisolve.errors import DecisionError
 from decisolve.posteriors.draws import Draws
 from decisolve.progress import progress
@@ -22,7 +21,7 @@ from decisolve.rules.model.functions import FunctionPolicy, space_of_rule
 from decisolve.rules.model.grids import MAX_POINTS
 from decisolve.rules.model.laws import Impossible, check_possible
 from decisolve.rules.model.sampling import Sampling
-from decisolve.rules.model.scoring import REALS, Scorer, as_single_space, check_tol
+from decisolve.rules.model.scoring import REALS, Scorer, as_single_space
 from decisolve.rules.model.summaries import sufficient_summary
 from decisolve.rules.model.thetas import Box, Thetas, grid_of, is_one_theta, read_thetas
 from decisolve.rules.results import Admissibility, Minimax, WorstCase
@@ -124,10 +123,7 @@ class Problem:
         examples = grid_of(domain, coarse=True)
         curve = self._curve(rule, examples)
         offset = curve.scorer.offset(criterion)
-
-        def risks(points: Thetas) -> Array:
-            return curve(points)[0] - offset(points)
-
+        risks = lambda points: curve(points)[0] - offset(points)
         if isinstance(domain, Thetas):
             values = risks(domain)
             return WorstCase(float(values.max()), domain.one(int(values.argmax())), searched=False)
@@ -172,7 +168,8 @@ class Problem:
             criterion: "regret" first subtracts the least loss at each theta.
             tol: The gap to reach, as a share of the loss's spread.
         """
-        check_tol(tol)
+        if not isinstance(tol, numbers.Real) or not 0 < tol < np.inf:
+            raise DecisionError(f"tol must be a positive number, such as 1e-8, but got {tol!r}.")
         domain = read_thetas(thetas)
         scorer, sampling = self._read(grid_of(domain, coarse=True))
         with one_blas_thread():
@@ -182,24 +179,20 @@ class Problem:
         play, table = outcome.play, outcome.stage.table
         risk = float(play.risks.max())
         lower_bound = min(float(play.lower_bound), risk)
-        doubt = max(risk - lower_bound, outcome.error) + (
-            scorer.regret_error(table.thetas) if criterion == "regret" else 0
-        )
-        order = np.arange(len(play.risks)) if game.box is None else np.lexsort(table.thetas.coordinates().T[::-1])
+        doubt = max(risk - lower_bound, outcome.error) + scorer.offset_error(criterion, table.thetas)
+        order, atoms = (slice(None) if game.box is None else found.rising() for found in (table.thetas, prior.thetas))
         points = outcome.stage.grid.points[table.probabilities.max(axis=1) > 1e-12]
+        if game.summary is not None:
+            points = game.summary.examples(points[:: 1 + len(points) * game.summary.n // 2**22])
         return Minimax(
             rule=Rule(scorer, sampling, game.on_data(outcome.policy), prior, game.thetas, f"minimax {criterion}"),
             risk=risk,
             lower_bound=lower_bound,
             certified=bool(game.box is None and doubt <= tol * play.spread),
-            prior=_as_draws(prior, sort=game.box is not None),
+            prior=Draws(prior.thetas[atoms].values, weights=prior.weights[atoms]),
             thetas=table.thetas[order].values,
             risks=play.risks[order],
-            data=sampling.layout.together(
-                points
-                if game.summary is None
-                else game.summary.examples(points[:: 1 + len(points) * game.summary.n // 2**22])
-            ),
+            data=sampling.layout.together(points),
             criterion=criterion,
             searched=game.box is not None,
             method="Newton's method on the prior" if play.smooth else "linear programs over mixed rules",
@@ -218,7 +211,7 @@ class Problem:
         if verdict is None:
             return Admissibility(None, None, None, points.values)
         if isinstance(verdict, Atoms):
-            return Admissibility(True, None, _as_draws(verdict), points.values)
+            return Admissibility(True, None, Draws(verdict.thetas.values, weights=verdict.weights), points.values)
         better = Rule(scorer, sampling, inquiry.game.on_data(verdict), None, points, "dominating")
         return Admissibility(False, better, None, points.values)
 
@@ -238,8 +231,3 @@ class Problem:
         if isinstance(rule, Rule):
             return rule._policy_for(sampling.layout, scorer.space)
         return FunctionPolicy(rule, sampling.layout, scorer.space)
-
-
-def _as_draws(prior: Atoms, *, sort: bool = False) -> Draws:
-    order = np.lexsort(prior.thetas.coordinates().T[::-1]) if sort else np.arange(len(prior.thetas))
-    return Draws(prior.thetas[order].values, weights=prior.weights[order])

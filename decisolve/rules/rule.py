@@ -25,7 +25,7 @@ from decisolve.rules.model.layout import Layout
 from decisolve.rules.model.lookup import Lookup
 from decisolve.rules.model.sampling import Sampling
 from decisolve.rules.model.scoring import Scorer
-from decisolve.rules.model.summaries import without_summary
+from decisolve.rules.model.summaries import Summarised
 from decisolve.rules.model.thetas import Thetas
 from decisolve.spaces import Finite, Space
 
@@ -143,7 +143,7 @@ class Rule(Result):
 
     @property
     def _lookup(self) -> Lookup | None:
-        policy = without_summary(self._policy)
+        policy = self._policy.inner if isinstance(self._policy, Summarised) else self._policy
         return policy if isinstance(policy, Lookup) else None
 
     @property

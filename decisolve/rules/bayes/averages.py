@@ -11,19 +11,14 @@ The methods, in the order that they are tried:
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from decisolve.arrays import Array
-from decisolve.blocks import map_blocks
 from decisolve.decisions.integration.integrated import solve_integrated
 from decisolve.errors import DecisionError
 from decisolve.rules.bayes.over_density import RiskOverPrior, over_long_counts
-from decisolve.rules.bayes.policies import (
-    BayesOnAtoms,
-    BayesOnDensity,
-    bayes_policy,
-)
+from decisolve.rules.bayes.policies import BayesOnAtoms, BayesOnDensity, bayes_policy
 from decisolve.rules.bayes.priors import Atoms, Continuous, Prior
 from decisolve.rules.bayes.sampled import on_atoms, sampled_gain, sampled_risk
 from decisolve.rules.model.choices import Policy, cost_of, is_noisy
@@ -53,21 +48,23 @@ def bayes_rule(scorer: Scorer, model: Model, prior: Prior) -> Policy:
 
 def bayes_risk(scorer: Scorer, model: Model, policy: Policy, prior: Prior) -> tuple[float, float]:
     """The risk of `policy` averaged over `prior`, and its estimated error."""
-    curve = RiskCurve(scorer, model, policy)
-    return _without_sampling(curve, prior) or sampled_risk(scorer, *_on_summary(curve, prior), prior)
+    if isinstance(policy, Summarised) and policy.summary.fits(model.at(prior.thetas)):
+        model, policy = replace(policy.summary, model=model), policy.inner
+    return _without_sampling(scorer, model, policy, prior) or sampled_risk(scorer, model, policy, prior)
 
 
-def _without_sampling(curve: RiskCurve, prior: Prior) -> tuple[float, float] | None:
+def _without_sampling(scorer: Scorer, model: Model, policy: Policy, prior: Prior) -> tuple[float, float] | None:
     """The Bayes risk by sums and integrals; None where those would take too long."""
-    model, policy = _on_summary(curve, prior)
-    if isinstance(prior, Continuous) and (found := over_long_counts(curve.scorer, model, policy, prior)):
+    curve = RiskCurve(scorer, model, policy)
+    if isinstance(prior, Continuous) and (found := over_long_counts(scorer, model, policy, prior)):
         return found
     if not _is_exact(curve, prior):
         return None
     if isinstance(prior, Atoms) and _is_staircase(policy, laws := model.at(prior.thetas)):
         first = int(data_grid(laws, cells=False).size < 1000)
-        coarse, fine = (_on_nodes(curve.scorer, model, policy, prior, halvings) for halvings in (first, first + 1))
-        return fine, abs(fine - coarse)
+        grids = [data_grid(laws, cells=False, halvings=halvings) for halvings in (first, first + 1)]
+        coarse, fine = (prior.weights @ scorer.on_grid(policy(g.points), g, laws, prior.thetas) for g in grids)
+        return float(fine), float(abs(fine - coarse))
     if isinstance(prior, Atoms):
         rows = np.flatnonzero(prior.weights > _NEGLIGIBLE * prior.weights.max())
         risks, errors = curve(prior.thetas if len(rows) == len(prior.thetas) else prior.thetas[rows])
@@ -92,8 +89,9 @@ def evsi(scorer: Scorer, model: Model, prior: Prior) -> tuple[float, float]:
     else:
         blind, errors = solve_integrated(scorer.function, prior.law, {}, Region.of(scorer.space, 1), 1e-9)
         blind_error = float(errors[0])
-    curve = RiskCurve(scorer, model, bayes_rule(scorer, model, prior))
-    found, (model, policy) = _without_sampling(curve, prior), _on_summary(curve, prior)
+    model = sufficient_summary(model, model.at(prior.thetas)) or model
+    policy = bayes_policy(scorer, model, prior)
+    found = _without_sampling(scorer, model, policy, prior)
     if found is None and (rule := on_atoms(policy, prior)) is not None:
         return sampled_gain(rule, blind.action)
     value, error = found or sampled_risk(scorer, model, policy, prior)
@@ -105,7 +103,7 @@ def evsi(scorer: Scorer, model: Model, prior: Prior) -> tuple[float, float]:
 def _is_exact(curve: RiskCurve, prior: Prior) -> bool:
     """Whether the risk at every theta of the prior can be summed or integrated in reasonable time."""
     given = curve.model.at(prior.thetas)
-    laws, integrates = curve.simplest(given)[0], isinstance(_on_summary(curve, prior)[1], BayesOnDensity)
+    laws, integrates = curve.simplest(given)[0], isinstance(curve.policy, BayesOnDensity)
     if given.slow and laws.continuous and integrates and not curve.scorer.is_smooth:
         # The rule would call the sampling function thousands of times at each of hundreds of points.
         return False
@@ -120,23 +118,3 @@ def _is_exact(curve: RiskCurve, prior: Prior) -> bool:
         return True
     tails = Thetas(np.append(prior.law.quantile(_TAIL), prior.law.upper_quantile(_TAIL)))
     return curve.simplest(curve.model.at(tails))[0].is_small(MAX_POINTS)
-
-
-def _on_nodes(scorer: Scorer, model: Model, policy: Policy, prior: Atoms, halvings: int) -> float:
-    """The Bayes risk by a fixed quadrature of the data, which all the thetas share."""
-    laws = model.at(prior.thetas)
-    grid = data_grid(laws, cells=False, halvings=halvings)
-    choice = policy(grid.points)
-
-    def risks(rows: slice) -> Array:
-        return scorer.expected(choice, grid.probabilities(laws.rows(rows).expanded), prior.thetas[rows])
-
-    return float(prior.weights @ np.concatenate(map_blocks(risks, laws.size, grid.size, parallel=False)))
-
-
-def _on_summary(curve: RiskCurve, prior: Prior) -> tuple[Model, Policy]:
-    """The model and the rule, on the summary that the rule reads if it has one."""
-    model, policy = curve.model, curve.policy
-    if isinstance(policy, Summarised) and policy.summary.fits(model.at(prior.thetas)):
-        return policy.summary, policy.inner
-    return model, policy

@@ -95,9 +95,8 @@ def over_long_counts(scorer: Scorer, model: Model, policy: Policy, prior: Contin
     assert isinstance(factor, Coordinate)
     if factor.rows([0, -1]).count_values(TABLE_DEPTH)[1] <= (_HEAD if cost_of(policy) > 1 else MAX_POINTS):
         return None
-    heads = weighted(
-        atoms.weights, scorer.expected(policy(values), np.exp(factor.log_likelihood(values)), atoms.thetas)
-    )
+    risks = scorer.expected(policy(values), np.exp(factor.log_likelihood(values)), atoms.thetas)
+    heads = weighted(atoms.weights, risks)
     # Thetas are drawn by the root of their mass beyond the head, so that a loss that grows in the tail is still seen.
     beyond = factor.law.sf(values[-1:])[:, 0]
     chances = np.sqrt(atoms.weights * beyond)
@@ -108,6 +107,6 @@ def over_long_counts(scorer: Scorer, model: Model, policy: Policy, prior: Contin
     tails = losses * chances[rows] * chances.sum()
     tail, error = mean_and_error(tails)
     total = float(heads.sum()) + tail
-    return total, error + (
-        abs(float(heads @ ratios + (tails * ratios[rows]).mean()) - total) if math.isfinite(total) else 0.0
-    )
+    if math.isfinite(total):
+        error += abs(float(heads @ ratios + (tails * ratios[rows]).mean()) - total)
+    return total, error

@@ -13,11 +13,14 @@ from decisolve.decisions.integration.integrated import solve_integrated
 from decisolve.decisions.integration.true_risk import TrueRisk, defined
 from decisolve.errors import DecisionError
 from decisolve.posteriors.distributions.distribution import Distribution
+from decisolve.posteriors.distributions.quadrature import mesh_of
 from decisolve.rules.bayes.priors import Atoms, Continuous, Prior
 from decisolve.rules.model.choices import Choice
 from decisolve.rules.model.laws import Impossible, Laws, Model
 from decisolve.rules.model.scoring import Scorer, best_option, weighted
 from decisolve.rules.model.thetas import Thetas
+from decisolve.solvers.objective import Objective
+from decisolve.solvers.scalar.descent import solve_convex_scalar
 from decisolve.spaces import Integers, Reals, Region, Space
 
 # What one integrated posterior costs, counted in atoms.
@@ -75,12 +78,8 @@ class BayesOnAtoms:
 
     def least_risks(self, points: Array) -> Choice:
         """The posterior risk of the Bayes action at each point, held as an action so that it can be integrated."""
-        laws, prior = self.laws, self.prior
-
-        def part(rows: slice) -> Array:
-            return self.scorer.best(prior.thetas, prior.posteriors(laws, points[rows])[0]).risk
-
-        return Choice.pure(np.concatenate(map_blocks(part, len(points), laws.size * laws.n, parallel=False)))
+        least = lambda _, posteriors: self.scorer.best(self.prior.thetas, posteriors).risk
+        return Choice.pure(self.prior.map_posteriors(self.laws, points, least))
 
 
 @dataclass(frozen=True)
@@ -125,25 +124,29 @@ class BayesOnDensity:
                 left = left[~exact]
             if not len(left):
                 return Choice.pure(actions)
-        actions[left] = self._integrated(points[left])
+        part = lambda rows: self._best(self.prior.posteriors(self.model, self.reach, points[left[rows]]))
+        actions[left] = np.concatenate(map_blocks(part, len(left), _INTEGRAL_COST // 4, parallel=False))
         return Choice.pure(actions)
-
-    def _integrated(self, points: Array) -> Array:
-        def part(rows: slice) -> Array:
-            return self._best(self.prior.posteriors(self.model, self.reach, points[rows]))
-
-        return np.concatenate(map_blocks(part, len(points), _INTEGRAL_COST // 4, parallel=False))
 
     def _best(self, posteriors: Distribution) -> Array:
         scorer, space = self.scorer, self.scorer.space
         if scorer.options is not None:
             return self._compared(posteriors, np.tile(scorer.options, (posteriors.size, 1)))
-        if isinstance(space, Integers) and not space.shape and not space.constraints and scorer.is_convex(self.reach):
-            # Integrals close in on the data at which two whole numbers tie, where a proof for either is slow.
-            near = np.round(self._solved(posteriors, Reals(lower=space.lower, upper=space.upper)))
-            region = Region.of(space, 1)
-            return self._compared(posteriors, np.clip(near[:, None] + [-1, 0, 1], region.lower, region.upper))
-        return self._solved(posteriors, space)
+        if not isinstance(space, Integers) or space.shape or space.constraints or not scorer.is_convex(self.reach):
+            return self._solved(posteriors, space)
+        # Integrals close in on the data at which two whole numbers tie, where a proof for either is slow. A convex
+        # risk is least at a number that beats both its neighbours, and a few quantiles usually say where to look.
+        mesh, region = mesh_of(posteriors), Region.of(space, 1)
+        below = mesh.table(mesh.weights, 0.0).cumsum(axis=1)
+        picks = np.column_stack([(below < level).sum(axis=1) for level in np.arange(0.5, 16) / 16])
+        objective = Objective(scorer.loss, np.take_along_axis(mesh.table(mesh.nodes, 0.0), picks, 1), None, {})
+        reals = Reals(lower=space.lower, upper=space.upper)
+        near = solve_convex_scalar(objective, Region.of(reals, posteriors.size), 1e-3).action
+        around = lambda real: np.clip(np.floor(real)[:, None] + [-1, 0, 1, 2], region.lower, region.upper)
+        best = self._compared(posteriors, around(near))
+        if len(far := np.flatnonzero(~(np.abs(best - np.floor(near) - 0.5) < 1))):
+            best[far] = self._compared(posteriors.rows(far), around(self._solved(posteriors.rows(far), reals)))
+        return best
 
     def _compared(self, posteriors: Distribution, candidates: Array) -> Array:
         """The best of the candidates (posteriors, k), from their risks alone."""
@@ -153,18 +156,15 @@ class BayesOnDensity:
         return candidates[np.arange(len(risks)), best_option(defined(risks), tie=1e-13).action.astype(np.intp)]
 
     def _solved(self, posteriors: Distribution, space: Space) -> Array:
-        size = posteriors.size
+        region = Region.of(space, posteriors.size)
         try:
-            return solve_integrated(self.scorer.function, posteriors, {}, Region.of(space, size), _INTEGRAL_TOL)[
-                0
-            ].action
+            return solve_integrated(self.scorer.function, posteriors, {}, region, _INTEGRAL_TOL)[0].action
         except DecisionError:
             # A loss with a pole at an end of the support can leave one action at some data, and many at the others.
-            if size == 1:
+            if posteriors.size == 1:
                 raise
-            return np.concatenate(
-                [self._solved(posteriors.rows(half), space) for half in np.array_split(np.arange(size), 2)]
-            )
+            halves = np.array_split(np.arange(posteriors.size), 2)
+            return np.concatenate([self._solved(posteriors.rows(half), space) for half in halves])
 
 
 def on_quadrature(rule: BayesOnAtoms, ratios: Array, points: Array, tol: float) -> tuple[Array, Array]:

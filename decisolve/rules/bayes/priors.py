@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from scipy.special import gammaincinv, ndtr
 
 from decisolve.arrays import Array
+from decisolve.blocks import map_blocks
 from decisolve.errors import DecisionError
 from decisolve.posteriors.distributions.density import read_densities
 from decisolve.posteriors.distributions.distribution import Distribution
@@ -43,14 +45,19 @@ class Atoms:
     drawn: bool = False
 
     @staticmethod
-    def of(thetas: Thetas, weights: Array) -> Atoms:
-        """The thetas whose weight is positive."""
-        rows = np.flatnonzero(weights > 0)
+    def of(thetas: Thetas, weights: Array, least: float = 0.0) -> Atoms:
+        """The thetas whose weight is above the share `least` of the largest."""
+        rows = np.flatnonzero(weights > least * weights.max())
         return Atoms(thetas[rows], weights[rows] / weights[rows].sum())
 
     def posteriors(self, laws: Laws, points: Array) -> tuple[Array, Array]:
         """The posterior weights (points, thetas), given the `laws` at these thetas; and which points are possible."""
         return self.update(laws.likelihoods(points)(slice(None)))
+
+    def map_posteriors(self, laws: Laws, points: Array, function: Callable[[Array, Array], Array]) -> Array:
+        """`function(points, posteriors)`, taken a block of points at a time and joined along its last axis."""
+        part = lambda rows: function(points[rows], self.posteriors(laws, points[rows])[0])
+        return np.hstack(map_blocks(part, len(points), laws.size * laws.n, parallel=False))
 
     def update(self, logs: Array) -> tuple[Array, Array]:
         """The same from the log likelihoods (points, thetas), which are overwritten."""

@@ -7,13 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.blocks import map_blocks
-from decisolve.rules.bayes.policies import (
-    ROUGH_TOL,
-    BayesOnAtoms,
-    BayesOnDensity,
-    on_quadrature,
-)
+from decisolve.rules.bayes.policies import ROUGH_TOL, BayesOnAtoms, BayesOnDensity, on_quadrature
 from decisolve.rules.bayes.priors import Atoms, Prior
 from decisolve.rules.model.choices import Policy, cost_of
 from decisolve.rules.model.laws import Laws, Model
@@ -41,11 +35,10 @@ def sampled_gain(rule: BayesOnAtoms, blind_action: Array) -> tuple[float, float]
     prior, points = rule.prior, _marginal_draws(rule)
     losses = rule.scorer.table(blind_action, prior.thetas)[0]
 
-    def part(rows: slice) -> Array:
-        posteriors = prior.posteriors(rule.laws, points[rows])[0]
+    def risks(_: Array, posteriors: Array) -> Array:
         return np.stack([rule.scorer.best(prior.thetas, posteriors).risk, weighted(posteriors, losses).sum(axis=1)])
 
-    least, blind = np.hstack(map_blocks(part, len(points), rule.laws.size * rule.laws.n, parallel=False))
+    least, blind = prior.map_posteriors(rule.laws, points, risks)
     estimates = mean_and_error(blind - least), mean_and_error(prior.weights @ losses - least)
     value, error = min(estimates, key=lambda pair: pair[1])
     return max(value, 0.0), error
@@ -55,16 +48,12 @@ def _sampled_posterior_risk(scorer: Scorer, model: Model, rule: BayesOnAtoms, pr
     """The mean of a costly rule's posterior risk, which varies less than its loss. A few data are tried first."""
     laws, cost = model.at(prior.thetas), _sampling_cost(rule)
 
-    def posterior_risks(points: Array) -> Array:
-        losses = scorer.table(rule(points).actions[:, 0], prior.thetas)
-        return weighted(prior.posteriors(laws, points)[0], losses).sum(axis=1)
+    def risks(points: Array, posteriors: Array) -> Array:
+        return weighted(posteriors, scorer.table(rule(points).actions[:, 0], prior.thetas)).sum(axis=1)
 
-    def estimate(points: Array) -> tuple[float, float]:
-        parts = map_blocks(lambda rows: posterior_risks(points[rows]), len(points), laws.size * laws.n, parallel=False)
-        return mean_and_error(np.concatenate(parts))
-
-    value, error = estimate(_draw(model, prior, 8 * cost)[1])
-    return (value, error) if error <= 1e-3 * abs(value) else estimate(_draw(model, prior, cost)[1])
+    estimate = lambda cost: mean_and_error(prior.map_posteriors(laws, _draw(model, prior, cost)[1], risks))
+    value, error = estimate(8 * cost)
+    return (value, error) if error <= 1e-3 * abs(value) else estimate(cost)
 
 
 def on_atoms(policy: Policy, prior: Prior) -> BayesOnAtoms | None:

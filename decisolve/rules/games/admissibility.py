@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -34,17 +35,18 @@ class Inquiry:
 
     def __init__(self, scorer: Scorer, model: Model, policy: Policy, domain: Thetas | Box) -> None:
         self.box = domain if isinstance(domain, Box) else None
-        thetas = grid_of(domain)
-        self.scorer, self.thetas, self.curve = scorer, thetas, RiskCurve(scorer, model, policy)
-        self.game = game = Game(scorer, model, thetas, scorer.offset("risk"), 1e-11)
-        self.risks, self.errors = self.curve(thetas)
+        self.scorer, self.thetas, self.curve = scorer, grid_of(domain), RiskCurve(scorer, model, policy)
+        self.game = game = Game(scorer, model, self.thetas, scorer.offset("risk"), 1e-11)
+        self.risks, self.errors, self.regrets = self._measure(self.thetas)
+        if self.box is not None and 0 < self.regrets.min() < 1e-2 * self.regrets.max():
+            # A rule can owe its admissibility to one theta at which it is perfect, and the grid can step over that.
+            place, height = worst_case(lambda at: -self._measure(at)[2], self.box, self.box.axes(coarse=True))
+            if -height < min(_EQUAL * self.regrets.max(), self.regrets.min() / 2):
+                self.thetas = self.thetas.joined(place)
+                self.game = game = Game(scorer, model, self.thetas, game.offset, game.tol)
+                self.risks, self.errors, self.regrets = self._measure(self.thetas)
         self.finite = np.isfinite(self.risks)
-        try:
-            self.regrets = np.maximum(self.risks - scorer.ideal(thetas).risk, 0.0)
-        except Unbounded:
-            self.regrets = np.abs(self.risks)
         self.rounding = np.where(self.finite, 2e-15 * np.abs(self.risks), 0.0)
-        self.regrets = np.where(self.finite, self.regrets, 0.0)
         # An infinite risk binds no rival, and nor does one that is merely huge.
         huge = 1e3 * (np.abs(self.risks[self.finite]).max(initial=0.0) or 1.0)
         game.offsets = np.where(self.finite, self.risks, huge)
@@ -59,12 +61,9 @@ class Inquiry:
             if self._is_proof(certain := Atoms(self.thetas[[row]], np.ones(1))):
                 return certain
         # A rule that can be beaten at every theta shows it long before the game is solved.
-        quick = self.game.roughly()
-        if (
-            quick
-            and quick.play.risks.max() < -10 * quick.play.gap
-            and self._is_better(rival := policy_of(self.game, quick))
-        ):
+        quick = self.game.smooth_once(1.0, cells=False)
+        rival = policy_of(self.game, quick) if quick and quick.play.risks.max() < -10 * quick.play.gap else None
+        if rival is not None and self._is_better(rival):
             return rival
         outcome = solve_game(self.game, self.grid)
         stage, spread = outcome.stage, outcome.play.spread
@@ -74,6 +73,16 @@ class Inquiry:
                     return prior
         return next(filter(self._is_better, self._rivals(stage, outcome.policy)), None)
 
+    def _measure(self, thetas: Thetas) -> tuple[Array, Array, Array]:
+        """The rule's risks, any errors that count, and its regrets, which are the scale of a comparison."""
+        risks, errors = self.curve(thetas)
+        try:
+            regrets = np.maximum(risks - self.scorer.ideal(thetas).risk, 0.0)
+        except Unbounded:
+            regrets = np.abs(risks)
+        regrets = np.where(np.isfinite(risks), regrets, 0.0)
+        return risks, errors * (errors > 1e-8 * regrets), regrets
+
     def _on_summary(self, policy: Policy) -> Policy | None:
         """The rule on the data that the game reads; None if it reads more than they hold."""
         summary = self.game.summary
@@ -81,18 +90,14 @@ class Inquiry:
             return policy
         if isinstance(policy, Summarised) and policy.summary.statistics == summary.statistics:
             return policy.inner
-        return (
-            (lambda values: on_examples(policy, summary, values))
-            if reads_only(policy, summary, self.game.full_laws)
-            else None
-        )
+        return partial(on_examples, policy, summary) if reads_only(policy, summary, self.game.full_laws) else None
 
     def _priors(self, stage: Stage) -> Iterator[Atoms]:
         """Priors for which the rule may be Bayes."""
         prior = stage.play.prior
         yield Atoms.of(self.thetas, np.ones(len(prior)))
         for least in (1e-4, 1e-7, 0.0):
-            yield Atoms.of(self.thetas, prior * (prior > least * prior.max()))
+            yield Atoms.of(self.thetas, prior, least)
         if self.scorer.options is None and self.scorer.loss.traced and not self.scorer.loss.has_kinks:
             yield from self._stationary_priors()
         else:
@@ -121,13 +126,11 @@ class Inquiry:
             # Each equation is scaled by its terms under the last prior, so that unlikely data are fitted too.
             scaled = tilts / (np.abs(tilts) @ sizes + 1e-300)[:, None] * sizes
             units = np.linalg.norm(scaled, axis=0) + sizes
+            matrix, target = np.vstack([scaled, sizes]) / units, np.append(np.zeros(len(tilts)), 1.0)
             try:
-                found = nnls(
-                    np.vstack([scaled, sizes]) / units, np.append(np.zeros(len(tilts)), 1.0), maxiter=30 * len(rows)
-                )[0]
+                weights = nnls(matrix, target, maxiter=30 * len(rows))[0] * sizes / units
             except RuntimeError:
                 return
-            weights = found * sizes / units
             yield Atoms.of(self.thetas[rows], weights)
             near = likelihoods[likely].T @ (likelihoods[likely] @ weights)
             sizes = weights / weights.sum() + 1e-3 * near / near.sum() + 1e-14
@@ -149,9 +152,7 @@ class Inquiry:
         if not positive:
             return False
         # With ties the two rules may differ. Then what a rival can gain at one theta is the excess over its weight.
-        excess = prior.weights @ (
-            self.risks - risks + self.rounding + self.errors * (self.errors > 1e-8 * self.regrets)
-        )
+        excess = prior.weights @ (self.risks - risks + self.rounding + self.errors)
         return excess <= _EQUAL * prior.weights.min() * self.regrets.max() and self._is_solved(bayes)
 
     def _posteriors(self, bayes: BayesOnAtoms) -> tuple[Array, Array]:
@@ -163,9 +164,8 @@ class Inquiry:
         """Whether the Bayes actions are proven best."""
         posteriors, peak = self._posteriors(bayes)
         best = self.scorer.best(bayes.prior.thetas, posteriors)
-        return bool(
-            weighted(peak, best.risk - best.lower_bound).sum() <= _EQUAL * self.regrets.max() + self.rounding.max()
-        )
+        gap = weighted(peak, best.risk - best.lower_bound).sum()
+        return bool(gap <= _EQUAL * self.regrets.max() + self.rounding.max())
 
     def _is_unique(self, bayes: BayesOnAtoms) -> bool:
         """Whether every other action is worse than the Bayes action, at all the data that can occur."""
@@ -182,16 +182,10 @@ class Inquiry:
         actions, region = scorer.best(thetas, posteriors).action, Region.of(scorer.space, 1)
         if scorer.space.shape:
             bends = scorer.loss.derivatives(actions[:, None], thetas.shared, {}, 2)[2]
-            size = actions[0].size
-            values = np.linalg.eigvalsh(
-                np.einsum("yt,ytij->yij", posteriors, bends.reshape(*bends.shape[:2], size, size))
-            )
+            bends = bends.reshape(*posteriors.shape, actions[0].size, actions[0].size)
+            values = np.linalg.eigvalsh(np.einsum("yt,ytij->yij", posteriors, bends))
             return bool((values[:, 0] > 1e-10 * values[:, -1]).all())
-        width = (
-            np.ptp(self.thetas.array)
-            if np.ptp(actions) == 0 and self.thetas.array.dtype.kind in "if"
-            else np.ptp(actions)
-        )
+        width = np.ptp(actions) or (np.ptp(self.thetas.array) if self.thetas.array.dtype.kind in "if" else 0.0)
         step = 1.0 if isinstance(scorer.space, Integers) else 1e-5 * (width or 1.0)
         losses = scorer.table(actions, thetas)
         for moved in (actions - step, actions + step):
@@ -228,26 +222,20 @@ class Inquiry:
                 yield policy_of(self.game, self.game.floored(replace(stage, play=start), share))
 
     def _is_better(self, rival: Policy) -> bool:
-        return self._dominates(rival) and self._holds_between(rival)
-
-    def _holds_between(self, rival: Policy) -> bool:
-        """Whether a search of the range, if there is one, finds no theta at which the rival does worse."""
-        if self.box is None:
-            return True
+        """Whether the rival dominates on the thetas, and a search of any range finds none at which it does worse."""
         curve = RiskCurve(self.scorer, self.game.model, rival)
+        dominates = self._dominates(curve(self.thetas)[0])
+        if self.box is None or not dominates:
+            return dominates
         excess = worst_case(lambda thetas: curve(thetas)[0] - self.curve(thetas)[0], self.box, self.box.axes())[1]
         return bool(excess <= 1e-9 * self.regrets.max() + self.rounding.max())
 
-    def _dominates(self, rival: Policy) -> bool:
-        """Whether the rival's risk, computed afresh, is nowhere higher and somewhere clearly lower."""
-        risks = RiskCurve(self.scorer, self.game.model, rival)(self.thetas)[0]
+    def _dominates(self, risks: Array) -> bool:
+        """Whether a rival's risks are nowhere higher and somewhere clearly lower."""
         if not self.finite.all():
-            finite = self.finite
-            return bool(
-                (risks[finite] <= (self.risks + self.rounding)[finite]).all() and np.isfinite(risks[~finite]).any()
-            )
+            return bool((risks <= self.risks + self.rounding).all() and np.isfinite(risks[~self.finite]).any())
         # A sampled risk counts only as far as it is sure.
-        gains = self.risks - risks - 4 * self.errors * (self.errors > 1e-8 * self.regrets)
+        gains = self.risks - risks - 4 * self.errors
         with np.errstate(divide="ignore", invalid="ignore"):
             excess = np.where(gains + self.rounding >= 0, 0.0, -gains / self.regrets).max()
         # Giving up a rounding error at one theta can buy its square root at another, and that proves nothing.

@@ -21,7 +21,7 @@ from decisolve.rules.model.thetas import Box, Thetas, grid_of, product
 from decisolve.rules.risk.search import grid_axes, peaks
 
 _MAX_ROUNDS = 30
-FIRST_THETAS = 64
+_FIRST_THETAS = 64
 # Shares of the prior that are spread over all thetas, in turn, to pick an undominated rule among the minimax ones.
 _FLOORS = (1e-3, 1e-6)
 
@@ -69,22 +69,23 @@ class Game:
         """A policy of this game as one on the user's data."""
         return policy if self.summary is None else Summarised(self.summary, policy)
 
-    def smooth(self, halvings: int = 0, known: Thetas | None = None) -> Stage | None:
-        """Solve by Newton's method; None if the loss has no curvature. The data grid also suits the `known` thetas."""
+    def smooth(self, start: Stage | None = None, halvings: int = 0) -> Stage | None:
+        """Solve by Newton's method, going on from `start` with finer nodes; None if the loss has no curvature."""
         if self.scorer.options is not None:
             return None
-        thetas = self.thetas if known is None else self.thetas.joined(known)
-        laws = self.laws if known is None else self.model.at(thetas)
+        if start is None:
+            return self._exchange(grid := data_grid(self.laws, cells=False), self.table(grid), smooth=True)
+        laws = self.model.at(start.table.thetas)
         grid = data_grid(laws, cells=False, halvings=halvings)
-        offsets = self.offsets if known is None else self.offset(thetas)
-        return self._exchange(grid, Table(self.scorer, thetas, grid.probabilities(laws.expanded), offsets), smooth=True)
+        table = replace(start.table, probabilities=grid.probabilities(laws.expanded))
+        return self._exchange(grid, table, smooth=True, start=start.play)
 
-    def roughly(self) -> Stage | None:
-        """A few steps of Newton's method on the game's own thetas; None if the loss has no curvature."""
+    def smooth_once(self, tol: float, *, cells: bool, halvings: int = 0) -> Stage | None:
+        """The same on the game's own thetas alone, with no search of a range."""
         if self.scorer.options is not None:
             return None
-        table = self.table(grid := data_grid(self.laws, cells=False))
-        play = newton_play(table, table.first_rows(FIRST_THETAS), 1.0, discrete=False)
+        table = self.table(grid := data_grid(self.laws, cells=cells, halvings=halvings))
+        play = newton_play(table, table.first_rows(_FIRST_THETAS), tol, discrete=False)
         return None if play is None else Stage(grid, table, play)
 
     def mixed(self, grid: Grid | None = None) -> Stage:
@@ -132,19 +133,21 @@ class Game:
         limit: float = np.inf,
     ) -> Stage | None:
         """Solve the table, add the thetas at which its rule does worst and the cells it needs, and repeat."""
-        first = table.first_rows(FIRST_THETAS)
-        working = first if start is None else np.union1d(first, _support(start.prior))
-        guess, best, stalled = None if start is None else start.choice, None, 0
+        # Finer nodes make each theta costly, and only move the prior a little.
+        few, slight = (8, 1e-3) if smooth and start else (_FIRST_THETAS, 1e-8)
+        first = table.first_rows(few)
+        working = first if start is None else np.union1d(first, _support(start.prior, slight))
+        guess, best, stalled = start, None, 0
         for _ in range(_MAX_ROUNDS):
             known = len(table.thetas)
-            least = np.zeros(known) if floor is None else np.append(floor, np.zeros(known - len(floor)))
+            least = np.zeros(known) if floor is None else np.pad(floor, (0, known - len(floor)))
             if smooth:
-                play = newton_play(table, working, self.tol, discrete=not self.laws.continuous)
+                play = newton_play(table, working, self.tol, discrete=not self.laws.continuous, start=guess)
             else:
                 play = mixed_play(table, working, self.tol if floor is None else 1e-10, self.budget, least, guess)
             if play is None:
                 break
-            worst, support = play.risks.max(), _support(play.prior - least)
+            worst, support = play.risks.max(), _support(play.prior - least, slight)
             enough = max(play.goal(self.tol) / 2, 0.1 * play.gap if floor is None else 0.0)
             if self.box is not None and worst <= limit and (not smooth or play.gap < 1e-3 * play.spread):
                 table, play = self.search(grid, table, play)
@@ -156,9 +159,9 @@ class Game:
             settled = play.risks.max() <= worst + enough or stalled > 4
             if (settled and finer is None) or self.budget.spent or worst > limit:
                 break
-            working, guess = np.unique([*first, *support, *range(known, len(table.thetas))]), play.choice
+            working, guess = np.unique([*first, *support, *range(known, len(table.thetas))]), play
             if finer is not None:
-                guess, grid = guess.rows(grid.locate(finer.points)), finer
+                guess, grid = replace(play, choice=play.choice.rows(grid.locate(finer.points))), finer
                 table = replace(table, probabilities=grid.probabilities(self.model.at(table.thetas).expanded))
         return best
 
@@ -170,23 +173,17 @@ class Game:
         """Extend the table by the peaks of the rule's risk between the grid's thetas."""
         box, choice = self.box, play.choice
         assert box is not None
-
-        def curve(points: Array) -> Array:
-            return self.risks(grid, choice, box.thetas(points))
-
+        curve = lambda points: self.risks(grid, choice, box.thetas(points))
         target, support = play.goal(self.tol), _support(play.prior)
         atoms = table.thetas.array[support].reshape(len(support), -1)
         places, heights = peaks(curve, self.axes, play.risks[: len(self.thetas)], play.bayes_risk, target / 20)
         places = places[: max(1, (heights > play.risks.max() + target / 4).sum())]
         new = self.table_at(grid, box.thetas(_fan(places, atoms, box)))
-        prior = np.append(play.prior, np.zeros(len(new.thetas)))
-        return table.extended(new), replace(play, risks=np.append(play.risks, new.risks(choice)), prior=prior)
+        return table.extended(new), play.at_more_thetas(new.risks(choice))
 
     def risks(self, grid: Grid, choice: Choice, thetas: Thetas) -> Array:
         """The risks at any thetas, less their offsets, of a rule on `grid`."""
-        step = max(1, 2**23 // grid.size)
-        parts = [self.table_at(grid, thetas[at : at + step]).risks(choice) for at in range(0, len(thetas), step)]
-        return np.concatenate(parts)
+        return self.scorer.on_grid(choice, grid, self.model.at(thetas), thetas) - self.offset(thetas)
 
 
 def _combined(old: Stage, new: Stage) -> Stage:
@@ -199,8 +196,8 @@ def _combined(old: Stage, new: Stage) -> Stage:
     return replace(new, play=play.with_best_prior(new.play, old.play))
 
 
-def _support(prior: Array) -> Array:
-    return np.flatnonzero(prior > 1e-8 * prior.max())
+def _support(prior: Array, least: float = 1e-8) -> Array:
+    return np.flatnonzero(prior > least * prior.max())
 
 
 def _fan(places: Array, atoms: Array, box: Box) -> Array:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -25,9 +23,6 @@ from decisolve.rules.risk.curve import RiskCurve
 from decisolve.rules.risk.search import peaks
 
 _MAX_NODES = 12_000
-
-# Risks and their errors at any thetas.
-Curve = Callable[[Thetas], tuple[Array, Array]]
 
 
 @dataclass(frozen=True)
@@ -51,17 +46,21 @@ class Outcome:
 
 def solve_game(game: Game, grid: Grid | None = None) -> Outcome:
     """Newton's method where it closes the gap, and otherwise linear programs, on `grid` if it is given."""
-    stairs = None if grid else solve_staircase(game)
-    if stairs and stairs.play.gap <= (1e-3 * stairs.play.spread if game.box else 4 * stairs.play.goal(game.tol)):
-        return Outcome(stairs, policy_of(game, stairs))
-    smooth = Outcome(stairs, policy_of(game, stairs)) if stairs else _by_newton(game)
-    if smooth is not None and not stairs:
+    if grid is None and (stairs := solve_staircase(game)):
+        smooth = _exact(game, stairs)
+        enough = 1e-3 * stairs.play.spread if game.box else 4 * stairs.play.goal(game.tol)
+    elif (found := _by_newton(game)) is not None:
         # On continuous data, a rule that is constant on cells cannot improve on a nearly closed gap.
-        enough = 1e-4 * smooth.play.spread if game.laws.continuous else 0.0
-        if smooth.doubt <= max(4 * smooth.play.goal(game.tol), enough):
-            return smooth
-    mixed = _by_mixing(game, grid)
-    return mixed if smooth is None or mixed.doubt < smooth.doubt else smooth
+        near = 1e-4 * found.play.spread if game.laws.continuous else 0.0
+        smooth, enough = found, max(4 * found.play.goal(game.tol), near)
+    else:
+        return _by_mixing(game, grid)
+    return smooth if smooth.doubt <= enough else min(smooth, _by_mixing(game, grid), key=lambda found: found.doubt)
+
+
+def _exact(game: Game, stage: Stage) -> Outcome:
+    """The outcome of a stage whose table is no approximation: one of values, or of cells."""
+    return Outcome(stage, policy_of(game, stage))
 
 
 def policy_of(game: Game, stage: Stage) -> Policy:
@@ -82,21 +81,21 @@ def _by_newton(game: Game) -> Outcome | None:
     """On continuous data the table's quadrature is checked by another, and made finer if it fails."""
     stage, halvings = game.smooth(), 0
     if stage is None or not game.laws.continuous:
-        return None if stage is None else Outcome(stage, policy_of(game, stage))
+        return None if stage is None else _exact(game, stage)
     is_costly = game.laws.continuous > 1 or not game.scorer.loss.traced
     for last in (False, False, True):
         play = stage.play
         if play.gap > 1e-3 * play.spread:
             return None
         rows = np.unique([*heaviest(play.prior, 12), *stage.table.thetas.spread_out(8), play.risks.argmax()])
-        allowed = max(play.goal(game.tol), play.gap)
-        outcome = _integrated(game, stage, rows, partial(_on_finer_nodes, game, stage))
+        allowed = max(2 * play.goal(game.tol), play.gap)
+        outcome = _integrated(game, stage, rows, adaptive=False)
         if is_costly or (game.scorer.is_smooth and outcome.error <= allowed):
             return outcome
         # Kinks can make the rule so steep that every integral of it is slow, and a search needs hundreds.
         is_steep = outcome.error > 1e-4 * play.spread and len(game.axes) == game.laws.width == 1
         if is_steep and (stairs := solve_on_cells(game, 4)):
-            return Outcome(stairs, policy_of(game, stairs))
+            return _exact(game, stairs)
         if (outcome := _integrated(game, stage, rows)).error <= allowed:
             return outcome
         # A kink in the loss or the rule leaves an error that falls with the cube of the panels' width.
@@ -104,31 +103,30 @@ def _by_newton(game: Game) -> Outcome | None:
         if last or room < 1:
             break
         halvings += min(room, 1 + int(np.log(outcome.error / allowed) / np.log(8)))
-        finer = game.smooth(halvings, None if game.box is None else stage.table.thetas[heaviest(play.prior, 256)])
+        finer = game.smooth(stage, halvings)
         if finer is None or finer.play.gap > outcome.doubt:
             break
         stage = finer
     return _integrated_throughout(game, stage, outcome.error)
 
 
-def _integrated(game: Game, stage: Stage, rows: Array, curve: Curve | None = None) -> Outcome:
-    """The stage with adaptive integrals at the thetas `rows`. How far they are from the table's is its error."""
+def _integrated(game: Game, stage: Stage, rows: Array, *, adaptive: bool = True) -> Outcome:
+    """The stage with better integrals at the thetas `rows`. How far they are from the table's is its error."""
     table, play, policy = stage.table, stage.play, policy_of(game, stage)
-    values, errors = (RiskCurve(game.scorer, game.model, policy) if curve is None else curve)(table.thetas[rows])
-    risks, errors_at = play.risks.copy(), np.zeros(len(play.risks))
+    thetas, risks, errors_at = table.thetas[rows], play.risks.copy(), np.zeros(len(play.risks))
+    if adaptive:
+        values, errors = RiskCurve(game.scorer, game.model, policy)(thetas)
+    else:
+        # A second fixed quadrature solves at far fewer points.
+        grid = Grid(tuple(axis.halved() if isinstance(axis, Nodes) else axis for axis in stage.grid.axes))
+        values, errors = game.scorer.on_grid(policy(grid.points), grid, game.model.at(thetas), thetas), 0.0 * rows
     risks[rows] = values - table.offsets[rows]
     mismatch = float(np.abs(risks - play.risks).max())
     errors_at[:], errors_at[rows] = mismatch, errors
     shift = play.prior @ (risks - play.risks)
-    bounds = {"bayes_risk": play.bayes_risk + shift, "lower_bound": play.lower_bound + shift - play.prior @ errors_at}
-    return Outcome(replace(stage, play=replace(play, risks=risks, **bounds)), policy, max(mismatch, errors.max()))
-
-
-def _on_finer_nodes(game: Game, stage: Stage, thetas: Thetas) -> tuple[Array, Array]:
-    """The rule's risks by a second fixed quadrature, which solves at far fewer points than an adaptive one."""
-    grid = Grid(tuple(axis.halved() if isinstance(axis, Nodes) else axis for axis in stage.grid.axes))
-    table = game.table_at(grid, thetas)
-    return table.risks(policy_of(game, stage)(grid.points)) + table.offsets, np.zeros(len(thetas))
+    lower_bound = play.lower_bound + shift - play.prior @ errors_at
+    play = replace(play, risks=risks, bayes_risk=play.bayes_risk + shift, lower_bound=lower_bound)
+    return Outcome(replace(stage, play=play), policy, float(errors_at.max(initial=mismatch)))
 
 
 def _integrated_throughout(game: Game, stage: Stage, mismatch: float) -> Outcome:
@@ -142,7 +140,7 @@ def _integrated_throughout(game: Game, stage: Stage, mismatch: float) -> Outcome
         risks = lambda points: curve(box.thetas(points))[0] - game.offset(box.thetas(points))
         places, heights = peaks(risks, game.axes, known, play.risks.max() - mismatch, mismatch / 10)
         table = table.extended(game.table_at(stage.grid, box.thetas(places[:1])))
-        play = replace(play, risks=np.append(play.risks, heights[0]), prior=np.append(play.prior, 0.0))
+        play = play.at_more_thetas(heights[:1])
     error = curve(table.thetas[[play.risks.argmax()]])[1][0]
     return Outcome(Stage(stage.grid, table, play), outcome.policy, error)
 
@@ -150,8 +148,7 @@ def _integrated_throughout(game: Game, stage: Stage, mismatch: float) -> Outcome
 def _by_mixing(game: Game, grid: Grid | None) -> Outcome:
     stage = game.undominated(game.mixed(grid))
     if not game.laws.continuous:
-        stage = _with_even_ties(game, stage)
-        return Outcome(stage, policy_of(game, stage))
+        return _exact(game, _with_even_ties(game, stage))
     # The risks of a rule that is constant on cells are exact. But other rules see more, so the bound is integrated.
     play, thetas = stage.play, stage.table.thetas
     rows = heaviest(play.prior, 2048 if game.laws.continuous == 1 else 16)
@@ -162,9 +159,8 @@ def _by_mixing(game: Game, grid: Grid | None) -> Outcome:
     bayes_risk = float(prior.weights @ (risks - stage.table.offsets[rows]))
     lower_bound = bayes_risk - (play.bayes_risk - play.lower_bound) - prior.weights @ errors
     weights = np.bincount(rows, prior.weights, len(thetas))
-    stage = _without_mixing(
-        game, replace(stage, play=replace(play, prior=weights, bayes_risk=bayes_risk, lower_bound=lower_bound))
-    )
+    play = replace(play, prior=weights, bayes_risk=bayes_risk, lower_bound=lower_bound)
+    stage = _without_mixing(game, replace(stage, play=play))
     outcome = Outcome(stage, policy_of(game, stage), float(prior.weights @ errors))
     if game.laws.continuous == 1 or game.box is not None:
         return outcome
@@ -202,13 +198,15 @@ def _with_even_ties(game: Game, stage: Stage) -> Stage:
 
 def _if_as_good(game: Game, stage: Stage, grid: Grid, table: Table, choice: Choice, undominated: bool = False) -> Stage:
     old = stage.play
-    new, allowed = replace(old, choice=choice, risks=table.risks(choice)), max(old.goal(game.tol), 1.5 * old.gap)
+    # A plainer rule is worth a little of a small gap, but none of a wide one.
+    new, margin = replace(old, choice=choice, risks=table.risks(choice)), 1e-4 * old.spread
+    allowed = max(old.goal(game.tol), old.gap + min(old.gap / 2, margin))
     changes = new.risks - old.risks
     if new.gap > allowed or (undominated and changes.min() > -allowed and changes.max() > 1e-6 * old.spread):
         return stage
     if game.box is not None:
         table, new = game.search(grid, table, new)
-    return Stage(grid, table, new) if new.gap <= 2 * allowed else stage
+    return Stage(grid, table, new) if new.gap <= allowed + min(allowed, margin) else stage
 
 
 def least_favourable(game: Game, stage: Stage) -> Atoms:
@@ -226,15 +224,10 @@ def least_favourable(game: Game, stage: Stage) -> Atoms:
         # Where the Bayes rule is not unique the Bayes risk has a ridge, which a small change of weight falls off.
         if len(atoms.thetas) > 32 or game.scorer.options is None:
             return atoms
-        table = game.table_at(stage.grid, atoms.thetas)
-        return Atoms.of(
-            atoms.thetas,
-            mixed_play(
-                table, np.arange(len(atoms.thetas)), game.tol, Budget(game.scorer), 0 * atoms.weights, None
-            ).prior,
-        )
+        table, rows = game.table_at(stage.grid, atoms.thetas), np.arange(len(atoms.thetas))
+        return Atoms.of(atoms.thetas, mixed_play(table, rows, game.tol, Budget(game.scorer), 0.0 * rows, None).prior)
 
-    forms = [Atoms.of(thetas, play.prior * (play.prior > least * play.prior.max())) for least in (1e-4, 1e-8, 1e-12)]
+    forms = [Atoms.of(thetas, play.prior, least) for least in (1e-4, 1e-8, 1e-12)]
     if game.box is not None:
         forms = [_merged(form, radius) for form in forms[:2] for radius in (3e-2, 5e-3, 5e-4)] + forms
     forms = [form for form in forms if len(form.thetas) < len(full.thetas)]

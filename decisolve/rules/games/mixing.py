@@ -31,7 +31,7 @@ class Budget:
         return self.left <= 0
 
 
-def mixed_play(table: Table, working: Array, tol: float, budget: Budget, floor: Array, start: Choice | None) -> Play:
+def mixed_play(table: Table, working: Array, tol: float, budget: Budget, floor: Array, start: Play | None) -> Play:
     """Solve `table`, starting from the thetas `working` and the actions of `start`.
 
     The prior gives each theta at least the weight `floor`. Where that is positive throughout, no other rule
@@ -40,7 +40,7 @@ def mixed_play(table: Table, working: Array, tol: float, budget: Budget, floor: 
     prior = floor.copy()
     prior[working] += (1 - floor.sum()) / len(working)
     reply, value, _, spread = _reply(table, prior)
-    pool = reply[:, None] if start is None else np.concatenate([reply[:, None], start.actions], axis=1)
+    pool = reply[:, None] if start is None else np.concatenate([reply[:, None], start.choice.actions], axis=1)
     knots = table.knots()
     # A reply by branch and bound, or by search, takes about as long as this much arithmetic.
     is_quick = table.scorer.options is not None or (knots is not None and table.scorer.is_convex(table.thetas))
@@ -58,9 +58,8 @@ def mixed_play(table: Table, working: Array, tol: float, budget: Budget, floor: 
         risks = table.risks(choice)
         play = Play(choice, risks, prior, value, lower_bound, spread, smooth=False)
         if best is not None:
-            play = (play if _objective(risks, floor) < _objective(best.risks, floor) else best).with_best_prior(
-                play, best
-            )
+            better = min(best, play, key=lambda found: _objective(found.risks, floor))
+            play = better.with_best_prior(play, best)
         gap = _objective(play.risks, floor) - play.bayes_risk
         best, best_gap, stalled = play, gap, 0 if gap < 0.97 * best_gap else stalled + 1
         added = table.violators(risks, risks[working].max() + target / 4, working)
@@ -76,8 +75,9 @@ def mixed_play(table: Table, working: Array, tol: float, budget: Budget, floor: 
     return best
 
 
-def _objective(risks: Array, floor: Array) -> float:
-    return float((1 - floor.sum()) * risks.max() + weighted(floor, risks).sum())
+def _objective(risks: Array, floor: Array, working: Array | slice = slice(None)) -> float:
+    """What the game minimises."""
+    return float((1 - floor.sum()) * risks[working].max() + weighted(floor, risks).sum())
 
 
 def _reply(table: Table, prior: Array) -> tuple[Array, float, float, float]:
@@ -182,11 +182,9 @@ class _Restricted:
         return close if offered is None else close | offered
 
     def _score(self, choice: Choice) -> float:
-        """What the game minimises."""
         if not self.floor.any():
             return float(self.part.risks(choice).max())
-        risks = self.table.risks(choice)
-        return float((1 - self.floor.sum()) * risks[self.working].max() + weighted(self.floor, risks).sum())
+        return _objective(self.table.risks(choice), self.floor, self.working)
 
     def _regrets(self, prior: Array) -> Array:
         """How far each candidate's posterior risk is above the least."""

@@ -16,16 +16,19 @@ from decisolve.spaces import Reals
 _MAX_STEPS = 300
 _MAX_SETTLING = 80
 _SETTLING_THETAS = 1100
+# How much of an earlier prior is spread evenly, to go on from it.
+_FRESH_SHARE = 1e-5
 
 
 @np.errstate(all="ignore")
-def newton_play(table: Table, working: Array, tol: float, *, discrete: bool) -> Play | None:
-    """Solve `table`, starting from the thetas `working`. None if the loss has no curvature to follow."""
+def newton_play(table: Table, working: Array, tol: float, *, discrete: bool, start: Play | None = None) -> Play | None:
+    """Solve `table` from the thetas `working`, and the prior of `start`. None if the loss has no curvature."""
     space = table.scorer.space
     if not isinstance(space, Reals) or space.constraints is not None or (space.shape and not table.scorer.loss.traced):
         return None
     replies = Replies(table.columns(working))
-    climb = _Climb(table, working, replies)
+    # On discrete data the rule rests on the smallest weights too, which only the whole path gets right.
+    climb = _Climb(table, working, replies, None if discrete or start is None else start.prior[working])
     if not climb.spread > 0 or not replies.is_curved(climb.reply.actions, climb.prior, climb.spread):
         return None
     # The rule at unlikely data, and the prior's support, settle long after the risk does: go well past the goal.
@@ -65,12 +68,13 @@ def _play(table: Table, prior: Array, spread: float) -> Play:
 class _Climb:
     """A primal-dual ascent of the Bayes risk. `slack` is how far each working theta's risk is below the worst."""
 
-    def __init__(self, table: Table, working: Array, replies: Replies | Thresholds) -> None:
+    def __init__(self, table: Table, working: Array, replies: Replies | Thresholds, near: Array | None = None) -> None:
         self.table, self.working, self.replies = table, working, replies
-        prior = np.full(len(working), 1 / len(working))
+        prior, share = np.full(len(working), 1 / len(working)), 1.0 if near is None else _FRESH_SHARE
+        prior = prior if near is None else share * prior + (1 - share) * near / near.sum()
         actions = self.replies.table.reply(prior)[0]
         self.spread, self.barrier = self.replies.table.spread(actions, prior), np.inf
-        self._start(prior, actions, 1e-3 * self.spread)
+        self._start(prior, actions, 1e-3 * share * self.spread)
 
     def _start(self, prior: Array, actions: Array, accuracy: float) -> None:
         self.prior, self.reply = prior, self.replies(prior, actions, accuracy)
@@ -157,9 +161,8 @@ class _Climb:
             d_slack = -slack * (1 + d_prior / prior)
             length = reach((prior, d_prior), (slack, d_slack))
             left = (prior + length * d_prior) @ (slack + length * d_slack)
-            barrier = np.full(
-                len(prior), max((left / products) ** 2 * products, min(1e-2 * gap, products)) / len(prior)
-            )
+            centre = max((left / products) ** 2 * products, min(1e-2 * gap, products))
+            barrier = np.full(len(prior), centre / len(prior))
             correction = -d_prior * d_slack
         uphill = reply.risks - value + barrier / prior
         d_prior = step(uphill + correction / prior)[0]
@@ -167,13 +170,11 @@ class _Climb:
             correction, d_prior = np.zeros(len(prior)), step(uphill)[0]
         d_slack = (barrier + correction - slack * d_prior) / prior - slack
         length, merit = 0.95 * reach((prior, d_prior)), value + barrier @ np.log(prior)
+        accuracy = max(1e-3 * min(gap, products), target / 10)
         for _ in range(8):
             moved = prior + length * d_prior
             moved /= moved.sum()
-            self.prior, self.reply = (
-                moved,
-                self.replies(moved, reply.expansion, max(1e-3 * min(gap, products), target / 10)),
-            )
+            self.prior, self.reply = moved, self.replies(moved, reply.expansion, accuracy)
             if self.value + barrier @ np.log(moved) >= merit - 1e-2 * gap - target:
                 break
             length /= 3

@@ -55,8 +55,7 @@ def minimax_action(loss: Callable[..., Any], thetas: Any, actions: Any = REALS, 
     solution = _exchange(scorer, nature) if scorer.options is None else _compare(scorer.options, nature)
     if solution.risk[0] == np.inf:
         raise Unbounded("Every action that was tried has infinite loss at some theta. Allow one that is always finite.")
-    error = scorer.regret_error(grid) if criterion == "regret" else 0.0
-    certified = solution.certified(_TOL, error) & (nature.box is None)
+    certified = solution.certified(_TOL, scorer.offset_error(criterion, grid)) & (nature.box is None)
     scope = "worst case by search" if nature.box else "on the given thetas, with nothing claimed between them"
     return Decision.of(replace(solution, method=f"{solution.method}; {scope}"), certified, scorer.space, Batch())
 

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from decisolve.rules.games.game import FIRST_THETAS, Game, Stage
-from decisolve.rules.games.newton import newton_play, threshold_play
+from decisolve.rules.games.game import Game, Stage
+from decisolve.rules.games.newton import threshold_play
 from decisolve.rules.games.table import MAX_WORKING, Play
 from decisolve.rules.games.thresholds import Thresholds
 from decisolve.rules.model.factors import Coordinate
@@ -22,13 +22,8 @@ from decisolve.rules.risk.search import worst_case
 def solve_staircase(game: Game) -> Stage | None:
     """The solution if the support of the data moves over a range, or if a convex loss has kinks; otherwise None."""
     factor, scorer = game.laws.factors[0], game.scorer
-    if (
-        game.laws.width > 1
-        or not isinstance(factor, Coordinate)
-        or factor.discrete
-        or scorer.is_discrete
-        or len(game.axes) > 1
-    ):
+    is_one_number = game.laws.width == game.laws.continuous == 1
+    if not is_one_number or not isinstance(factor, Coordinate) or scorer.is_discrete or len(game.axes) > 1:
         return None
     if factor.support_moves:
         # A density jumps at the end of its support, so nodes would not serve between the thetas of the grid.
@@ -40,10 +35,8 @@ def solve_staircase(game: Game) -> Stage | None:
 
 def solve_on_cells(game: Game, halvings: int = 0) -> Stage | None:
     """The best rule that is constant on cells, whose risk is exact at any theta; None if the loss has no curvature."""
-    grid = data_grid(game.laws, cells=True, halvings=halvings)
-    table = game.table(grid)
-    play = newton_play(table, table.first_rows(FIRST_THETAS), game.tol, discrete=False)
-    return None if play is None else _checked(game, grid, play)
+    stage = game.smooth_once(game.tol, cells=True, halvings=halvings)
+    return None if stage is None else _checked(game, stage.grid, stage.play)
 
 
 def _on_thresholds(game: Game) -> Stage | None:
@@ -75,5 +68,4 @@ def _checked(game: Game, grid: Grid, play: Play) -> Stage:
     if game.box is None:
         return Stage(grid, table, play)
     place, height = worst_case(lambda at: game.risks(grid, choice, at), game.box, game.axes, play.goal(game.tol) / 20)
-    play = replace(play, risks=np.append(risks, height), prior=np.append(prior, 0.0))
-    return Stage(grid, table.extended(game.table_at(grid, place)), play)
+    return Stage(grid, table.extended(game.table_at(grid, place)), play.at_more_thetas(np.array([height])))

@@ -49,8 +49,12 @@ class Play:
     def with_best_prior(self, *plays: Play) -> Play:
         """This rule, with the highest bound among `plays`, whose tables may lack the last thetas of this one."""
         best = max(plays, key=lambda play: play.bayes_risk)
-        prior = np.append(best.prior, np.zeros(len(self.risks) - len(best.prior)))
+        prior = np.pad(best.prior, (0, len(self.risks) - len(best.prior)))
         return replace(self, prior=prior, bayes_risk=best.bayes_risk, lower_bound=best.lower_bound)
+
+    def at_more_thetas(self, risks: Array) -> Play:
+        """The same play on a table that was extended by thetas at which the rule has `risks`."""
+        return replace(self, risks=np.append(self.risks, risks), prior=np.pad(self.prior, (0, len(risks))))
 
     def goal(self, tol: float) -> float:
         """The gap to work towards."""
@@ -83,24 +87,12 @@ class Table:
 
     def extended(self, other: Table) -> Table:
         """The game on these thetas, and then those of `other`."""
-        probabilities, offsets = (
-            np.hstack([self.probabilities, other.probabilities]),
-            np.append(self.offsets, other.offsets),
-        )
-        return Table(self.scorer, self.thetas.joined(other.thetas), probabilities, offsets)
+        thetas, offsets = self.thetas.joined(other.thetas), np.append(self.offsets, other.offsets)
+        return Table(self.scorer, thetas, np.hstack([self.probabilities, other.probabilities]), offsets)
 
     def risks(self, choice: Choice) -> Array:
         """The risk of a rule at each theta, less the offsets."""
         return self.scorer.expected(choice, self.probabilities, self.thetas) - self.offsets
-
-    def posteriors(self, prior: Array) -> tuple[Array, Array]:
-        """The posterior (points, thetas) and the marginal probability of each data point."""
-        joint = self.probabilities * prior
-        marginal = joint.sum(axis=1)
-        unseen = marginal < 1e-290
-        joint[unseen] = prior
-        joint /= np.where(unseen, prior.sum(), marginal)[:, None]
-        return joint, marginal
 
     def reply(self, prior: Array) -> tuple[Array, float, float]:
         """The Bayes action at each data point, the Bayes risk less the offsets, and a proven bound on that."""
@@ -109,12 +101,14 @@ class Table:
             best = best_option(average(self.probabilities, losses))
             value = float(best.risk.sum() - prior @ self.offsets)
             return best.action, value, value
-        posteriors, marginal = self.posteriors(prior)
-        best = self.scorer.best(self.thetas, posteriors)
-        found, proven = (
-            weighted(marginal, risk).sum() - prior @ self.offsets for risk in (best.risk, best.lower_bound)
-        )
-        return best.action, float(found), float(proven)
+        posteriors = self.probabilities * prior
+        marginal = posteriors.sum(axis=1)
+        unseen = marginal < 1e-290
+        posteriors[unseen] = prior
+        posteriors /= np.where(unseen, prior.sum(), marginal)[:, None]
+        best, offset = self.scorer.best(self.thetas, posteriors), prior @ self.offsets
+        found, proven = (float(weighted(marginal, risk).sum() - offset) for risk in (best.risk, best.lower_bound))
+        return best.action, found, proven
 
     def spread(self, actions: Array, prior: Array) -> float:
         """The mean absolute deviation of a rule's loss; where that vanishes, how much the loss can vary."""

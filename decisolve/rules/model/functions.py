@@ -43,7 +43,7 @@ class FunctionPolicy:
         self._checked = False
         self._indexes: dict[Any, int] = {}
         for index, option in enumerate(space.options if isinstance(space, Finite) else ()):
-            if _is_hashable(option):
+            with contextlib.suppress(TypeError):
                 self._indexes.setdefault(option, index)
 
     def __call__(self, points: Array) -> Choice:
@@ -128,11 +128,12 @@ class FunctionPolicy:
     def _index(self, result: Any, options: tuple[Any, ...]) -> int:
         if getattr(result, "shape", None) == ():
             result = result.item()
-        if _is_hashable(result) and result in self._indexes:
+        try:
             return self._indexes[result]
-        for index, option in enumerate(options):
-            if option is result or np.array_equal(option, result):
-                return index
+        except (TypeError, KeyError):
+            for index, option in enumerate(options):
+                if option is result or np.array_equal(option, result):
+                    return index
         raise DecisionError(f"The rule returns {result!r}, which is not among the options {list(options)!r}.")
 
     def _check_repeatable(self, points: Array, choice: Choice) -> None:
@@ -154,11 +155,8 @@ def space_of_rule(rule: Any, sampling: Sampling, examples: Thetas, space: Space)
         result = rule(sampling.layout.each(typical)[0])
     shape = np.shape(result) if isinstance(result, tuple | list | np.ndarray | jax.Array) else ()
     # A rule that returns an array for a scalar theta is more likely to have forgotten to reduce its data.
-    return (
-        Reals(shape)
-        if shape and (shape == (2,) != sampling.layout.full_shapes[0] or examples.array.ndim > 1)
-        else space
-    )
+    is_interval = shape == (2,) and sampling.layout.full_shapes[0] != (2,)
+    return Reals(shape) if shape and (is_interval or examples.array.ndim > 1) else space
 
 
 def same_choices(first: Choice, second: Choice, tol: float) -> bool:
@@ -177,11 +175,3 @@ def _probes(points: Array) -> Array:
     """Rows spread over the points, with the extremes of their first and last numbers."""
     ends = [pick(points[:, column]) for pick in (np.argmin, np.argmax) for column in (0, -1)]
     return np.unique(np.append((np.arange(_PROBES - 4) * 0.618034 % 1 * len(points)).astype(int), ends))
-
-
-def _is_hashable(value: Any) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True

@@ -108,9 +108,8 @@ class Laws:
         for factor in self.factors:
             if isinstance(factor, Coordinate) and not factor.discrete:
                 low, high = factor.quartiles.T
-                grains = np.maximum(
-                    grains, 2.2e-16 * np.abs(low) / np.maximum(high - low, 1e-30 * np.abs(low) + 1e-300)
-                )
+                spread = np.maximum(high - low, 1e-30 * np.abs(low) + 1e-300)
+                grains = np.maximum(grains, 2.2e-16 * np.abs(low) / spread)
         return grains
 
     def shifts(self) -> Array:

@@ -63,9 +63,7 @@ class Sampling:
     def _call(self, theta: Any) -> Any:
         given = self.function(theta)
         members = given if isinstance(given, tuple | list) else [given]
-        if not any(
-            type(member).__name__ == "Binomial" and np.isnan(getattr(member, "p", 0)).any() for member in members
-        ):
+        if not any(type(one).__name__ == "Binomial" and np.isnan(getattr(one, "p", 0)).any() for one in members):
             return given
         # SciPy's new Binomial erases a p of 0 or 1, the ends of every range of probabilities. Their neighbours serve.
         return self.function(map_states(lambda p: np.where(p == 0, 1e-100, np.where(p == 1, 1 - 2**-53, p))[()], theta))
@@ -82,10 +80,8 @@ class Sampling:
             except Exception:
                 # One at a time, a real fault is raised again, with the theta that causes it.
                 continue
-            if self._trusted or all(
-                _agree(factors, row, self._single(thetas.one(row)))
-                for row in (0, len(thetas) * 3 // 7, len(thetas) - 1)
-            ):
+            probes = (0, len(thetas) * 3 // 7, len(thetas) - 1)
+            if self._trusted or all(_agree(factors, row, self._single(thetas.one(row))) for row in probes):
                 self._trusted = way if len(thetas) > 8 else self._trusted
                 return factors
             self._ways = [other for other in self._ways if other != way]
@@ -241,8 +237,7 @@ def _agree(factors: list[Factor], row: int, single: list[Factor]) -> bool:
         if one.family is not None:
             return all(math.isclose(many.parameters[k][row], v[0], rel_tol=1e-12) for k, v in one.parameters.items())
         marks = one.law.landmarks()
-        return np.allclose(
-            many.law.rows(np.array([row])).log_density(marks), one.law.log_density(marks), rtol=1e-9, atol=1e-9
-        )
+        logs = many.law.rows(np.array([row])).log_density(marks)
+        return np.allclose(logs, one.law.log_density(marks), rtol=1e-9, atol=1e-9)
 
     return len(factors) == len(single) and all(map(same, factors, single))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -17,6 +16,8 @@ from decisolve.errors import DecisionError
 from decisolve.losses.loss import Loss
 from decisolve.losses.reading import read_loss
 from decisolve.rules.model.choices import Choice
+from decisolve.rules.model.grids import Grid
+from decisolve.rules.model.laws import Laws
 from decisolve.rules.model.thetas import Thetas
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.route import solve
@@ -38,17 +39,14 @@ class Scorer:
 
     def __init__(self, function: Callable[..., Any], space: Space, examples: Thetas) -> None:
         self.function, self.space, self.examples = function, space, examples[examples.spread_out(32)]
-        self._loss: Loss | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_loss": None}
+        return {name: value for name, value in vars(self).items() if name != "loss"}
 
-    @property
+    @cached_property
     def loss(self) -> Loss:
         """The traced loss, which is read again after pickling."""
-        if self._loss is None:
-            self._loss = read_loss(self.function, self.space, self.examples.shared, {})
-        return self._loss
+        return read_loss(self.function, self.space, self.examples.shared, {})
 
     @property
     def options(self) -> Array | None:
@@ -81,6 +79,11 @@ class Scorer:
         with np.errstate(invalid="ignore"):
             return checked(np.sum(map_blocks(part, len(rows), len(thetas), parallel=False), axis=0), thetas)
 
+    def on_grid(self, choice: Choice, grid: Grid, laws: Laws, thetas: Thetas) -> Array:
+        """The same for `choice` at the points of `grid`, without holding the whole likelihood table."""
+        part = lambda rows: self.expected(choice, grid.probabilities(laws.rows(rows).expanded), thetas[rows])
+        return np.concatenate(map_blocks(part, len(thetas), grid.size // 4, parallel=False))
+
     def paired(self, thetas: Thetas) -> Callable[[Array, Choice], Array]:
         """A function from `rows` of thetas, and the choices at m points for each, to the losses (rows, m)."""
         table = None if self.options is None else self.table(self.options, thetas)
@@ -101,17 +104,15 @@ class Scorer:
         """The Bayes action for each row of `posteriors` (problems, thetas)."""
         if self.options is not None:
             return best_option(average(posteriors, checked(self.table(self.options, thetas), thetas)))
-        return self._solve(
-            lambda rows: Objective(self.loss, thetas.shared, posteriors[rows], {}), posteriors.shape, _BAYES_TOL
-        )
+        objective = lambda rows: Objective(self.loss, thetas.shared, posteriors[rows], {})
+        return self._solve(objective, posteriors.shape, _BAYES_TOL)
 
     def ideal(self, thetas: Thetas) -> Solution:
         """The best action for each theta, were it known."""
         if self.options is not None:
             return best_option(checked(self.table(self.options, thetas), thetas).T)
-        return self._solve(
-            lambda rows: Objective(self.loss, thetas[rows].separate, None, {}), (len(thetas), 1), _IDEAL_TOL
-        )
+        objective = lambda rows: Objective(self.loss, thetas[rows].separate, None, {})
+        return self._solve(objective, (len(thetas), 1), _IDEAL_TOL)
 
     def offset(self, criterion: str) -> Offset:
         """What `criterion` takes off the risk."""
@@ -121,10 +122,10 @@ class Scorer:
             return lambda thetas: self.ideal(thetas).risk
         raise DecisionError(f"criterion must be 'risk' or 'regret', but got {criterion!r}.")
 
-    def regret_error(self, thetas: Thetas) -> float:
-        """How far above the least loss at some theta the one that was found may be."""
-        ideal = self.ideal(thetas)
-        return float((ideal.risk - ideal.lower_bound).max())
+    def offset_error(self, criterion: str, thetas: Thetas) -> float:
+        """How far above the true offset at some theta the one that was found may be."""
+        ideal = self.ideal(thetas) if criterion == "regret" else None
+        return 0.0 if ideal is None else float((ideal.risk - ideal.lower_bound).max())
 
     def is_convex(self, thetas: Thetas) -> bool:
         """Whether the loss is proven convex in a numerical action at these thetas."""
@@ -139,14 +140,11 @@ class Scorer:
 
     def _solve(self, objective: Callable[[slice], Objective], shape: tuple[int, ...], tol: float) -> Solution:
         region = Region.of(self.space, shape[0])
-
-        def part(rows: slice) -> Solution:
-            return solve_together(objective(rows), region.rows(rows), tol)
-
+        part = lambda rows: _solve_together(objective(rows), region.rows(rows), tol)
         return Solution.join(map_blocks(part, shape[0], shape[1] * math.prod(self.space.shape), parallel=False))
 
 
-def solve_together(objective: Objective, region: Region, tol: float) -> Solution:
+def _solve_together(objective: Objective, region: Region, tol: float) -> Solution:
     """Solve problems whose risks will be added up, so that each gap need only be small beside the largest spread."""
     if not region.space.shape and not region.constrained and objective.is_convex(region):
         # Data that all but settle theta leave no spread, and the next method would spend seconds on a rounding error.
@@ -165,12 +163,6 @@ def as_single_space(actions: Any) -> Space:
             "For a vector action give its shape, as in Reals(2, lower=[0, 0])."
         )
     return space
-
-
-def check_tol(tol: Any) -> None:
-    """Refuse a tolerance that is not a positive number."""
-    if not isinstance(tol, numbers.Real) or not 0 < float(tol) < np.inf:
-        raise DecisionError(f"tol must be a positive number, such as 1e-8, but got {tol!r}.")
 
 
 def weighted(weights: Array, losses: Array) -> Array:

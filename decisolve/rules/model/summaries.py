@@ -222,7 +222,8 @@ class Summary:
                 "The family of the data changes with theta, so its observations have no common summary. "
                 "Let sampling describe the summary itself, without n."
             )
-        return Laws([part for s, factor in zip(self.statistics, laws.factors) for part in s.factors(factor, self.n)])
+        factors = [part for s, factor in zip(self.statistics, laws.factors) for part in s.factors(factor, self.n)]
+        return Laws(factors, slow=laws.slow)
 
     def at(self, thetas: Thetas) -> Laws:
         """The laws of the statistics."""
@@ -236,9 +237,8 @@ class Summary:
     def examples(self, values: Array) -> Array:
         """Flat data points whose statistics are `values`."""
         parts = np.split(values, np.cumsum(self.widths)[:-1], axis=1)
-        return np.stack([s.example(part, self.n) for s, part in zip(self.statistics, parts)], 2).reshape(
-            len(values), -1
-        )
+        columns = [statistic.example(part, self.n) for statistic, part in zip(self.statistics, parts)]
+        return np.stack(columns, axis=2).reshape(len(values), -1)
 
 
 @dataclass(frozen=True)
@@ -272,11 +272,6 @@ def summaries(model: Model, laws: Laws, *, sufficient: bool) -> list[Summary]:
 def sufficient_summary(model: Model, laws: Laws) -> Summary | None:
     """The shortest summary that loses nothing, if one is known."""
     return next(iter(summaries(model, laws, sufficient=True)), None)
-
-
-def without_summary(policy: Policy) -> Policy:
-    """A policy as a function of the summary that it reads, if it has one."""
-    return policy.inner if isinstance(policy, Summarised) else policy
 
 
 def _offers(factor: Factor) -> list[_Known | _Tally]:

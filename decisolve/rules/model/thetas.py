@@ -64,6 +64,10 @@ class Thetas:
         widths = np.ptp(points, axis=0)
         return (points - points.min(axis=0)) / np.where(widths > 0, widths, 1)
 
+    def rising(self) -> Array:
+        """The rows in the order of their first number, and then of the next."""
+        return np.lexsort(self.coordinates().T[::-1])
+
     def spread_out(self, count: int) -> Array:
         """The rows of about `count` thetas that cover all of them evenly, extremes included."""
         if len(self) <= count:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,9 @@ from decisolve.rules.model.lookup import Lookup
 from decisolve.rules.model.scoring import Scorer, checked
 from decisolve.rules.model.summaries import Summarised, Summary, summaries
 from decisolve.rules.model.thetas import Thetas
-from decisolve.rules.risk.integration import integrate
+from decisolve.rules.risk.integration import hides_feature, integrate
 from decisolve.rules.risk.quasi_random import mean_and_error, uniforms
-from decisolve.rules.risk.shortcuts import Fitting, Remembering, Stepping
+from decisolve.rules.risk.shortcuts import spared
 
 # The error allowed to a panel, by the number of continuous dimensions.
 _TOLERANCES = {1: 1e-10, 2: 1e-8}
@@ -83,7 +83,7 @@ class RiskCurve:
         if laws.continuous > 1 or not laws.is_small(_FEW_POINTS):
             for summary in summaries(self.model, laws, sufficient=False):
                 if summary.of(laws).is_small(MAX_POINTS) and reads_only(policy, summary, laws):
-                    return summary.of(laws), functools.partial(on_examples, policy, summary)
+                    return summary.of(laws), partial(on_examples, policy, summary)
         return laws, self._spared(policy, laws)
 
     def _spared(self, policy: Policy, laws: Laws) -> Policy:
@@ -91,15 +91,7 @@ class RiskCurve:
         if not self.is_costly:
             return policy
         if id(policy) not in self._remembered:
-            factor, scorer = laws.factors[0], self.scorer
-            self._remembered[id(policy)] = Remembering(policy)
-            if laws.width == 1 and isinstance(factor, Coordinate) and _has_many_values(factor):
-                step, shape = 4.5 * float(np.median(np.diff(factor.quartiles, axis=1))), scorer.space.shape
-                if not scorer.is_discrete:
-                    rough = scorer.loss.has_kinks or not scorer.loss.traced
-                    self._remembered[id(policy)] = Fitting(policy, shape, step, rough, factor.discrete)
-                elif laws.continuous:
-                    self._remembered[id(policy)] = Stepping(policy, shape, step)
+            self._remembered[id(policy)] = spared(policy, laws, self.scorer)
         return self._remembered[id(policy)]
 
     def _on_cells(self, laws: Laws, policy: Policy, thetas: Thetas) -> Array | None:
@@ -197,6 +189,8 @@ class _Nested:
         self.tol = 1e-6 if is_noisy(policy) else _TOLERANCES[laws.continuous]
         # An action that is solved for has lost more digits than one from a formula.
         self.ulps = 128.0 if cost_of(policy) >= _COSTLY else 2.0
+        # A user's rule can have a window narrower than the nodes, as a test of equivalence does.
+        self.scans = laws.continuous == 1 and cost_of(policy) == 1
         self.starts = np.cumsum([0] + [factor.width for factor in self.factors])
 
     def run(self) -> tuple[Array, Array]:
@@ -228,26 +222,35 @@ class _Nested:
             inner = self._integrate(order[1:], np.repeat(owners[rows], nodes.shape[1]), fill(rows, nodes))
             return inner[0].reshape(nodes.shape), None
 
-        def innermost(rows: Array, nodes: Array) -> tuple[Array, Array | None]:
+        def innermost(rows: Array, nodes: Array) -> tuple[Array, Array]:
             first, which = _distinct(np.column_stack([points[rows], nodes[:, 0], nodes[:, -1]]))
             choice = self.policy(fill(rows[first], nodes[first]))
+            hidden = np.zeros(len(first), bool)
+            if self.scans:
+                low, high = factor.quartiles[owners[rows]].T
+                wide = nodes[:, -1] - nodes[:, 0] > (high - low) / 16
+                wide &= (nodes[:, -1] > low - 2 * (high - low)) & (nodes[:, 0] < high + 2 * (high - low))
+                if len(at := np.unique(which[wide])):
+                    rule = lambda y: _gist(self.policy(fill(rows[first[at]], y))).reshape(y.shape)
+                    hidden[at] = hides_feature(rule, nodes[first[at]], _gist(choice).reshape(len(first), -1)[at])
             choice = choice.rows((which[:, None] * nodes.shape[1] + np.arange(nodes.shape[1])).ravel())
-            return self.losses(owners[rows], choice), self._jumps(owners[rows], choice)
+            return self.losses(owners[rows], choice), hidden[which] | self._jumps(owners[rows], choice)
 
         law = factor.law.rows(owners)
         return integrate(law, outer, 10 * self.tol) if order[1:] else integrate(law, innermost, self.tol, self.ulps)
 
-    def _jumps(self, owners: Array, choice: Choice) -> Array | None:
+    def _jumps(self, owners: Array, choice: Choice) -> Array | bool:
         """The panels in which the loss switches, which it may do and undo between two nodes."""
         if self.scorer.options is not None or not self.scorer.loss.has_jumps:
-            return None
+            return False
         actions = choice.actions[:, 0].reshape(len(owners), -1, *self.scorer.space.shape)
         switches = self.scorer.loss.switches(actions, self.thetas[owners].separate, {})
         return ((switches.min(axis=2) < 0) & (switches.max(axis=2) > 0)).any(axis=0)
 
 
-def _has_many_values(factor: Coordinate) -> bool:
-    return not factor.discrete or factor.count_values(_DEPTHS[0])[1] > 256
+def _gist(choice: Choice) -> Array:
+    """One number for each point, which changes where the choice does."""
+    return np.einsum("yk,yki->y", choice.weights, choice.actions.reshape(*choice.weights.shape, -1))
 
 
 def _distinct(keys: Array) -> tuple[Array, Array]:

@@ -1,8 +1,9 @@
 """Expectations under many continuous distributions at once, of a function that may jump anywhere.
 
 A rule can be costly, and is the same at every theta. So panels end on round binary numbers, which makes the panels of
-neighbouring distributions coincide, and the rule is evaluated once on each. The mesh of a posterior cannot do that: it
-belongs to one distribution and covers its tails at once, which takes three to six times as long here.
+neighbouring distributions coincide, and the rule is evaluated once on each.
+
+Why not another integrator: SciPy's take every theta at every node or miss jumps, and a posterior's mesh shares nothing.
 """
 
 from __future__ import annotations
@@ -26,6 +27,9 @@ _NODES = -np.cos(np.linspace(0, np.pi, _ORDER)) * (1 - 1e-13)
 _COEFFICIENTS = np.linalg.inv(chebyshev.chebvander(_NODES, _ORDER - 1))
 _WEIGHTS = np.array([0.0 if k % 2 else 2 / (1 - k * k) for k in range(_ORDER)]) @ _COEFFICIENTS
 _TAIL = np.ascontiguousarray(_COEFFICIENTS[-3:].T)
+# Points between the nodes, and the matrix that interpolates to them.
+_SCAN = (np.arange(128) + 0.618) / 64 - 1
+_TO_SCAN = (chebyshev.chebvander(_SCAN, _ORDER - 1) @ _COEFFICIENTS).T
 _EPS = np.finfo(float).eps
 _TINY = 1e-300
 _CHUNK = 2**13
@@ -64,6 +68,13 @@ def integrate(
     total, mass = sums.total + np.where(at_edge, (1 - sums.mass) * sums.edge, 0.0), np.where(at_edge, 1.0, sums.mass)
     # A distribution that is narrower than the rounding of its position has no panels, and only its typical value.
     return sums.centre + total / np.where(mass > 0, mass, 1.0), sums.error
+
+
+def hides_feature(function: Callable[[Array], Array], nodes: Array, values: Array) -> Array:
+    """The panels in which `function` does something between the `nodes` that its `values` there give no sign of."""
+    lower, upper = nodes[:, :1], nodes[:, -1:]
+    misfit = np.abs(function((lower + upper + (upper - lower) * _SCAN) / 2) - values @ _TO_SCAN).max(axis=1)
+    return misfit > 100 * np.abs(values @ _TAIL).max(axis=1) + 1e-9 * np.abs(values).max(axis=1)
 
 
 @dataclass(frozen=True)
@@ -173,6 +184,7 @@ def _cuts(law: Distribution, levels: Array) -> Array:
 def _tail(law: Distribution, function: Integrand, sums: _Sums, last: _Panels, cuts: Array, side: int) -> list[_Panels]:
     """Panels beyond `last`, for as long as a growing integrand makes up for the falling density."""
     found: list[_Panels] = []
+    before = np.full(len(last.rows), np.inf)
     for extension in range(_MAX_EXTENSIONS + 1):
         rows, end = last.rows, last.upper if side else last.lower
         bound, median = (law.upper if side else law.lower)[rows], cuts[rows, 4]
@@ -186,11 +198,14 @@ def _tail(law: Distribution, function: Integrand, sums: _Sums, last: _Panels, cu
         outermost = last.values[:, side] - sums.centre[rows]
         at_pole = np.isfinite(bound) & (last.density[:, side] * np.abs(bound - end) > 1e-10) & (stuck | ~matters)
         sums.edge[rows[at_pole]] = outermost[at_pole]
-        diverges = stuck & (beyond > 2e-3 * sums.scale[rows]) & (np.abs(outermost) > 1e3 * sums.scale[rows])
+        # A remainder that does not shrink at all adds up to a logarithm, however small it is.
+        diverges = stuck & (beyond > np.minimum(2e-3 * sums.scale[rows], 0.999 * before))
+        diverges &= np.abs(outermost) > 1e3 * sums.scale[rows]
         # A distribution that is as narrow as its rounding has no tail to speak of.
         diverges &= np.abs(end - median) > 1e-13 * np.abs(median)
         sums.total[rows[diverges]] += np.copysign(np.inf, sums.terms(last)[diverges, side])
         go = matters & ~stuck
+        before = beyond[go]
         if not go.any():
             break
         last = _Panels.of(law, function, rows[go], np.minimum(end, further)[go], np.maximum(end, further)[go])

@@ -7,7 +7,9 @@ from numpy.polynomial import chebyshev
 
 from decisolve.arrays import Array
 from decisolve.rules.model.choices import Choice, Policy, cost_of, is_noisy
-from decisolve.rules.model.laws import Impossible
+from decisolve.rules.model.factors import TABLE_DEPTH, Coordinate
+from decisolve.rules.model.laws import Impossible, Laws
+from decisolve.rules.model.scoring import Scorer
 
 _NODES = chebyshev.chebpts2(18)
 _CHECKS = 6
@@ -16,7 +18,20 @@ _PROBES = 256
 _TOL, _ROUGH_TOL = 2e-9, 4e-7
 
 
-class Remembering:
+def spared(policy: Policy, laws: Laws, scorer: Scorer) -> Policy:
+    """The shortcut that suits the data and the actions."""
+    factor = laws.factors[0]
+    if laws.width > 1 or not isinstance(factor, Coordinate):
+        return _Remembering(policy)
+    if factor.discrete and factor.count_values(TABLE_DEPTH)[1] <= _PROBES:
+        return _Remembering(policy)
+    step, shape = 4.5 * float(np.median(np.diff(factor.quartiles, axis=1))), scorer.space.shape
+    if scorer.is_discrete:
+        return _Stepping(policy, shape, step, factor.discrete)
+    return _Fitting(policy, shape, step, scorer.loss.has_kinks or not scorer.loss.traced, factor.discrete)
+
+
+class _Remembering:
     """A policy that is solved once at each point."""
 
     def __init__(self, policy: Policy) -> None:
@@ -33,27 +48,28 @@ class Remembering:
         return self._choices[0].rows([self._rows[key] for key in keys])
 
 
-class Stepping:
+class _Stepping:
     """A pure policy of one number with separate actions. It is taken as constant between close points that agree.
 
     `step` is the scale of the data.
     """
 
-    def __init__(self, policy: Policy, shape: tuple[int, ...], step: float) -> None:
-        self.policy, self.cost, self.step = policy, cost_of(policy), step
+    def __init__(self, policy: Policy, shape: tuple[int, ...], step: float, discrete: bool) -> None:
+        self.policy, self.cost, self.step, self.discrete = policy, cost_of(policy), step, discrete
         self._y, self._actions = np.array([-np.inf, np.inf]), np.full((2, *shape), np.nan)
 
     def __call__(self, points: Array) -> Choice:
         y = np.unique(points[:, 0])
         left, differs = self._brackets(y)
         far = y[(y > self._y[left]) & (np.diff(self._y)[left] > self.step / 32)]
+        far = far[np.diff(far // (self.step / 64), append=np.inf) > 0]
         probes = np.append(far[:: 1 + len(far) // _PROBES], far[-1:])
         while len(probes) or differs.any():
             self._solve(probes)
             left, differs = self._brackets(y)
             brackets, first, counts = np.unique(left[differs], return_index=True, return_counts=True)
             probes = y[differs][first + counts // 2]
-            if 0 < len(brackets) <= 8 and np.diff(self._y)[brackets].max() < self.step:
+            if not self.discrete and 0 < len(brackets) <= 8 and np.diff(self._y)[brackets].max() < self.step:
                 # An integral will close in on these steps, and a call costs more than a few dozen points do.
                 ahead = np.linspace(self._y[brackets], self._y[brackets + 1], 2 + 48 // len(brackets))
                 probes = np.append(probes, ahead)
@@ -71,14 +87,14 @@ class Stepping:
             self._y, self._actions = np.insert(self._y, places, y), np.insert(self._actions, places, actions, axis=0)
 
 
-class Fitting:
+class _Fitting:
     """A pure policy of one number, read off polynomials on the stretches where they are seen to match it.
 
     The match is relative to how far the action moves over `step`, the scale of the data.
     """
 
     def __init__(self, policy: Policy, shape: tuple[int, ...], step: float, rough: bool, discrete: bool) -> None:
-        self.policy, self.cost, self.shape, self.step = Remembering(policy), cost_of(policy), shape, step
+        self.policy, self.cost, self.shape, self.step = _Remembering(policy), cost_of(policy), shape, step
         self.noisy, self.tol = is_noisy(policy), _ROUGH_TOL if rough else _TOL
         self.discrete = discrete
         self._fits: list[tuple[float, float, Array]] = []
@@ -122,9 +138,8 @@ class Fitting:
             basis = chebyshev.chebvander((2 * at - low - high) / (high - low), len(at) - 1)
             coefficients = np.linalg.lstsq(basis, np.nan_to_num(found[: len(at)]))[0]
             errors = np.vstack([coefficients[-3:], _value(places, low, high, coefficients) - found[len(_NODES) :]])
-            allowed = (
-                self.tol * np.ptp(found, axis=0) * min(1.0, self.step / (high - low)) + 1e-14 * np.abs(found).max()
-            )
+            allowed = self.tol * np.ptp(found, axis=0) * min(1.0, self.step / (high - low))
+            allowed += 1e-14 * np.abs(found).max()
             fits.append((low, high, coefficients) if (np.abs(errors) <= allowed).all() else None)
         return fits
 
