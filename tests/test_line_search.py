@@ -81,3 +81,33 @@ def test_each_problem_of_a_batch_keeps_its_own_params_bounds_and_weights():
 def test_a_function_that_pools_its_arguments_is_called_one_draw_at_a_time():
     loss = lambda a, x: hidden(a) + 3 * np.max(np.append(x - a, 0))
     assert ds.bayes_action(loss, X[:100]).action == np.sort(X[:100])[66]
+
+
+JOINT = {
+    "a gain far away": lambda a, x, y, z: (
+        (a - x) ** 2 - 3e3 * (abs(z - 0.5) + abs(y) < 0.2) * np.exp(-4 * (a - 2.5) ** 2)
+    ),
+    "a small jump": lambda a, x, y, z: (a - x) ** 2 + 5 * (abs(z - 0.5) + abs(y) < 0.3) * (a < 0.2),
+    "a loss in the tails": lambda a, x, y, z: (a - x) ** 2 + 1500 * (z - y > 3.5) * (1 - np.tanh(2.5 * (a - 2))),
+}
+
+
+@pytest.mark.parametrize("name", JOINT)
+@pytest.mark.parametrize("hide", [hidden, lambda a: math.fsum([a])], ids=["on arrays", "one action at a time"])
+def test_a_rare_joint_event_is_not_overlooked(name, hide):
+    states = dict(zip("xyz", np.random.default_rng(12).normal(size=(3, 2000))))
+    decision = ds.bayes_action(lambda a, s: JOINT[name](hide(a), **s), states)
+    assert decision.risk <= min(JOINT[name](a, **states).mean() for a in np.linspace(-4, 4, 801)) + 1e-9
+
+
+def test_a_rare_flag_is_seen_among_many_entries():
+    states = {f"z{i}": np.roll(X, i) for i in range(12)} | {"flag": FLAG}
+    loss = lambda a, s: math.pow(a - s["z0"], 2) - 3e4 * s["flag"] * math.exp(-8 * (a - 2.5) ** 2)
+    assert ds.bayes_action(loss, states).action == pytest.approx(2.47, abs=0.02)
+
+
+def test_a_window_ends_on_its_best_step():
+    for seed in range(15):
+        x = np.sort(np.random.default_rng(seed).normal(size=2000))
+        most = (np.searchsorted(x, x + 0.8, side="right") - np.arange(2000)).max()
+        assert ds.bayes_action(lambda a, x: abs(hidden(a) - x) > 0.4, x).risk == pytest.approx(1 - most / 2000)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any, NamedTuple
 
@@ -72,8 +73,14 @@ class Cones:
         sizes = [1] * flat + [*dims.soc, *(n * (n + 1) // 2 for n in dims.psd)]
         sizes += [3] * (dims.exp + len(dims.p3d)) + [len(powers) + 1 for powers in getattr(dims, "pnd", [])]
         self._cone_of_row = np.repeat(np.arange(len(sizes)), sizes).astype(int)
-        self._matrix, self._limits, scale = _equilibrate(matrix, limits, self._cone_of_row, flat, len(dims.soc))
-        self.scale = scale[:size]
+        self._unscaled = matrix, limits, self._cone_of_row, flat, len(dims.soc)
+        self._matrix, self._limits, self.scale = _equilibrate(*self._unscaled, np.zeros(size))
+
+    def scaled_for(self, slopes: Array) -> Cones:
+        """The same cones, in units that suit a risk with these slopes where, like a parabola, they have none."""
+        cones = copy.copy(self)
+        cones._matrix, cones._limits, cones.scale = _equilibrate(*self._unscaled, slopes)
+        return cones
 
     def holds(self, action: Array, slack: float = ROUNDING) -> bool:
         """Whether a flat action satisfies what `linear` leaves out, to `slack` times the size of its two sides."""
@@ -84,10 +91,12 @@ class Cones:
         self._variable.save_value(action.reshape(self._variable.shape))
         with np.errstate(all="ignore"):
             for constraint in self._nonlinear:
-                excess = np.max(_excess(constraint))
-                if not excess <= 0:
-                    sides = [np.max(np.abs(side.value)) for side in constraint.args]
-                    if not excess <= slack * sum(sides) < np.inf:
+                excess = _excess(constraint)
+                if not np.all(excess <= 0):
+                    # Entries that are compared one by one may each have units of their own.
+                    sides = [np.abs(side.value) for side in constraint.args]
+                    size = sum(side if side.shape == np.shape(excess) else side.max() for side in sides)
+                    if not np.all((excess <= 0) | ((excess <= slack * size) & (size < np.inf))):
                         return False
         return True
 
@@ -147,7 +156,7 @@ class Cones:
 
         size, count = len(self.scale), len(duals)
         largest = np.abs(duals).max(initial=0)
-        if not largest:
+        if not 0 < largest < np.inf:
             return None
         # Each cone's share of the dual point stays in the dual cone under any non-negative factor.
         shares = sparse.csr_array((duals / largest, (self._cone_of_row, np.arange(count))))
@@ -156,7 +165,9 @@ class Cones:
         factors = rebalance(added, np.ones(len(limits)), np.zeros(added.shape[1]), noise)
         if (np.abs(factors @ added) > 10 * ROUNDING * noise * factors.max()).any():
             return None
-        return largest * (factors @ rows[:, :size]) / self.scale, float(largest * factors @ limits)
+        row, limit = largest * (factors @ rows[:, :size]) / self.scale, float(largest * factors @ limits)
+        # Far out, the products overflow or lose their digits.
+        return (row, limit) if 1e-150 < np.abs(row).max() < 1e150 and np.isfinite(limit) else None
 
     def _solve(self, quadratic: Any, cost: Array, matrix: Any, limits: Array) -> tuple[Array, Array] | None:
         import clarabel
@@ -245,11 +256,14 @@ def _compile(problem: Any) -> dict[str, Any]:
         raise DecisionError(f"cvxpy cannot compile the constraints: {error}") from error
 
 
-def _equilibrate(matrix: Any, limits: Array, cone_of_row: Array, flat: int, socs: int) -> tuple[Any, Array, Array]:
+def _equilibrate(
+    matrix: Any, limits: Array, cone_of_row: Array, flat: int, socs: int, slopes: Array
+) -> tuple[Any, ...]:
     """Scale cones and columns so that the logarithms of the coefficients are least, which undoes any units.
 
     cvxpy writes a square as p * q >= |x|^2 with p = 1, through the rows p + q and p - q of a second-order cone.
     Such a cone may also trade a factor between p and q, without which a large square loses every digit.
+    What that leaves open is settled so that the action's `slopes`, other than 0, come out alike.
     """
     from scipy import sparse
     from scipy.sparse.linalg import lsmr
@@ -272,8 +286,12 @@ def _equilibrate(matrix: Any, limits: Array, cone_of_row: Array, flat: int, socs
     trades[heads, np.arange(len(heads))], trades[heads + 1, np.arange(len(heads))] = 1.0, -1.0
     of_row = sparse.hstack([sparse.eye_array(cone_of_row[-1] + 1, format="csr")[cone_of_row], trades], format="csr")
     system = sparse.hstack([of_row[whole.row], sparse.eye_array(size + 1, size, format="csr")[whole.col]], format="csr")
-    logs = lsmr(system, -np.log2(np.abs(whole.data)), atol=1e-7, btol=1e-7, maxiter=500)[0].round()
+    known = np.flatnonzero(slopes)
+    hints = sparse.eye_array(size, system.shape[1], k=of_row.shape[1], format="csr")[known]
+    system = sparse.vstack([system, 0.1 * (hints[1:] - hints[:-1])])
+    wanted = np.append(np.log2(np.abs(whole.data)), 0.1 * np.diff(np.log2(np.abs(slopes[known]))))
+    logs = lsmr(system, -wanted, atol=1e-7, btol=1e-7, maxiter=500)[0].round()
     factors, scale = 2.0 ** (of_row @ logs[:-size]), 2.0 ** logs[-size:]
     factors[np.concatenate([heads, heads + 1])] /= 2
     whole = sparse.csr_array(turn.tocsr() @ (whole * factors[:, None] * np.append(scale, 1.0)))
-    return whole[:, :-1], whole[:, [-1]].toarray().ravel(), scale
+    return whole[:, :-1], whole[:, [-1]].toarray().ravel(), scale[: len(slopes)]

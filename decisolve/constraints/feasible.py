@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator
 from functools import cached_property
@@ -14,7 +15,7 @@ from decisolve.constraints.duality import ROUNDING, LinearProgram, least_distanc
 from decisolve.errors import DecisionError, Infeasible
 from decisolve.spaces import Integers, Intervals, Region, Simplex, Space
 
-# Tangent planes to the cones that one call may add, and that a set may hold.
+# Tangent planes to the cones that one call may look for, and that a set may in all.
 CUTS_PER_CALL = 32
 MAX_CUTS = 2000
 
@@ -59,7 +60,7 @@ class FeasibleSet:
         self.cones = cones if cones is not None and cones.curved else None
         self.scale = np.ones(len(lower)) if cones is None else cones.scale
         self._program = cones
-        self._cuts = self.rows, self.limits
+        self._cuts, self._cuts_left = (self.rows, self.limits), MAX_CUTS
         self.point = self.project(np.zeros(self.shape)).ravel()
 
     @property
@@ -69,6 +70,17 @@ class FeasibleSet:
         An equality is two rows. Tangent planes to the cones join them as they are found.
         """
         return self._cuts
+
+    def scaled_for(self, slopes: Array) -> FeasibleSet:
+        """The same set, with its cones and its interior in units that suit a risk with these slopes."""
+        if self.cones is None:
+            return self
+        scaled = copy.copy(self)
+        scaled.cones = scaled._program = self.cones.scaled_for(slopes)
+        scaled.scale = scaled.cones.scale
+        for cached in ("interior", "has_interior"):
+            vars(scaled).pop(cached, None)
+        return scaled
 
     def contains(self, actions: Array) -> Array:
         """Which of the (K, *shape) actions are feasible, up to rounding."""
@@ -170,8 +182,9 @@ class FeasibleSet:
 
     def separate(self, point: Array) -> tuple[Array, Array] | None:
         """A proven row (A, b) that cuts `point` off from the cones, now also in `linear`; None if it is inside."""
-        if self.cones is None or len(self._cuts[1]) > MAX_CUTS or self.cones.holds(point):
+        if self.cones is None or not self._cuts_left or self.cones.holds(point):
             return None
+        self._cuts_left -= 1
         found = self._nearest_curved(point)
         return None if found is None else self._keep_cut(found.duals)
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from decisolve.arrays import Array, Params, States, leaves, map_states
-from decisolve.losses.black_box import BlackBox, Function, close, not_a_number
+from decisolve.losses.black_box import BlackBox, Function, close, not_a_number, takes_arrays
 from decisolve.losses.graph import ACTION, STATE, Untraceable, param_key, state_key
 from decisolve.losses.loss import Loss, NumberOptionLoss, OptionLoss, TracedLoss, named_states
 from decisolve.losses.mistakes import check_signature, names_randomness, refuse_randomness, surface_errors
@@ -102,10 +102,15 @@ def _read(
         loss, reason = None, str(error)
     if loss is not None and _reproduces(box, loss, *probes):
         return loss
+    box = replace(box, reason=reason)
+    # A function whose calls on arrays repeat its single calls neither fails nor draws random numbers.
+    with suppress(Exception):
+        if takes_arrays(fast := box.with_fastest_calls(*probes)):
+            return fast
     box = _as_it_runs(box, *probes)
     surface_errors(box, *probes)
     refuse_randomness(box, *probes, runs=2)
-    return replace(box, reason=reason).with_fastest_calls(*probes)
+    return box.with_fastest_calls(*probes)
 
 
 def _trace(function: Function, action: Slot, states: States, params: Params) -> TracedLoss:
@@ -168,6 +173,8 @@ def _reproduces(box: BlackBox, loss: Loss, actions: Array, states: States, param
             return True
     except _NEEDS_ARRAYS:
         return matches(_as_it_runs(box, actions, states, params))
+    except TypeError:
+        pass  # Python's power of a negative number is complex, and some NumPy functions refuse that.
     # `~(a < x)` is logic on NumPy's numbers, as its author meant, but not on Python's.
     try:
         return matches(_converting(box, _as_numpy))

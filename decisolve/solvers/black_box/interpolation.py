@@ -39,11 +39,7 @@ def find_floor(objective: Objective, region: Region, dip: Dip) -> tuple[Array, A
     actions[rows] = np.nan
 
     escaped = ((actions == dip.lower) & (actions > region.lower)) | ((actions == dip.upper) & (actions < region.upper))
-    # Draws that the survey never saw may have losses of another kind.
-    seen = np.take_along_axis(losses, dip.seen, axis=1)
-    least, most = seen.min(axis=1, keepdims=True), seen.max(axis=1, keepdims=True)
-    strange = (losses < 2 * least - most) | (losses > 2 * most - least)
-    return np.where(escaped | (objective.mean(strange) > 0), np.nan, actions), losses
+    return np.where(escaped, np.nan, actions), losses
 
 
 def _onto_draws(objective: Objective, actions: Array, room: Array) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from decisolve.arrays import Array
 from decisolve.blocks import BLOCK_NUMBERS
 from decisolve.losses.black_box import takes_arrays
+from decisolve.solvers.black_box.audit import has_surprises
 from decisolve.solvers.black_box.interpolation import find_floor
 from decisolve.solvers.black_box.survey import OTHER_UNITS, is_near_zero, location, survey, wide_actions
 from decisolve.solvers.failures import no_finite_risk, no_minimum
@@ -27,7 +28,10 @@ def search_line(objective: Objective, region: Region, tol: float) -> Solution:
 
 
 def _search(objective: Objective, region: Region) -> Solution:
-    actions, losses = find_floor(objective, region, survey(objective, region))
+    dip = survey(objective, region)
+    actions, losses = find_floor(objective, region, dip)
+    if not np.isnan(actions).all():
+        actions[has_surprises(objective, region, dip, np.where(np.isnan(actions), dip.start, actions), losses)] = np.nan
     for row in np.flatnonzero(np.isnan(actions)):
         problem = objective.rows([row])
         actions[row] = _Line(problem, region.rows([row])).search()
@@ -38,13 +42,16 @@ def _search(objective: Objective, region: Region) -> Solution:
 
 
 class _Line:
-    """Every action tried so far, in order, with its risk."""
+    """Every action tried so far, in order, with its risk and the floor of the cell from it to the next.
+
+    A floor is the least that the risk can be in a cell if no draw's loss dips inside it.
+    """
 
     def __init__(self, objective: Objective, region: Region) -> None:
         self.objective, self.whole = objective, isinstance(region.space, Integers)
         self.lower, self.upper = region.lower[0], region.upper[0]
         self.centre, self.scale = (float(part[0]) for part in location(objective, region))
-        self.actions, self.risks = np.empty(0), np.empty(0)
+        self.actions, self.risks, self.floors = np.empty((3, 0))
         anchors = objective.anchors()
         self.draws = np.unique(self.centre if anchors is None else anchors).astype(np.float64)
         self.points = int(np.clip((4e6 if takes_arrays(objective.loss) else 2e5) / objective.count, 48, 512))
@@ -55,20 +62,35 @@ class _Line:
         if self.risks.min() == np.inf:
             raise no_finite_risk(self.objective, self.actions)
         if len(self._dips()) > 1 or self.points > 48 or (np.diff(self.risks) == 0).any():
-            for dips in (6, 6, 4, 3, 2):
-                self._zoom(dips, self.points // 16 + 5)
+            for share, dips in ((20, 4), (40, 3), (80, 2), (128, 1), (256, 1), (256, 1)):
+                self._zoom(self.points // share + 2, dips)
         self._refine()
         self._refuse_fading()
         return float(self.actions[self._best()])
 
-    def _try(self, actions: Array | list[float]) -> None:
+    def _try(self, actions: Array | list[float], floors: bool = False) -> None:
         actions = np.clip(np.round(actions) if self.whole else actions, self.lower, self.upper)
         new = np.setdiff1d(actions[np.isfinite(actions)], self.actions)
-        risks = np.nan_to_num(self.objective.risks(new), nan=np.inf, posinf=np.inf, neginf=-np.inf)
-        if (risks < -1e250).any():
-            raise no_minimum(new[risks.argmin()])
         places = np.searchsorted(self.actions, new)
-        self.actions, self.risks = np.insert(self.actions, places, new), np.insert(self.risks, places, risks)
+        self.actions = np.insert(self.actions, places, new)
+        self.risks, self.floors = np.insert(self.risks, places, np.inf), np.insert(self.floors, places, np.inf)
+        places += np.arange(len(new))
+        # Floors need the losses of the neighbours too, which would take too much memory to keep.
+        if floors:
+            places = np.unique(np.clip(places[:, None] + [-1, 0, 1], 0, len(self.actions) - 1))
+        step, last, floor = max(1, 2**16 // self.objective.count), np.inf, np.full(len(places), np.inf)
+        for start in range(0, len(places), step):
+            some = places[start : start + step]
+            losses = self.objective.losses(self.actions[some])
+            self.risks[some] = np.fmin(self.objective.mean(losses), np.inf)
+            if floors:
+                floor[start] = self.objective.mean(np.minimum(last, losses[:1]))[0]
+                floor[start + 1 : start + step] = self.objective.mean(np.minimum(losses[:-1], losses[1:]))
+                last = losses[-1:]
+        joined = np.flatnonzero(np.diff(places) == 1)
+        self.floors[places[joined]] = floor[joined + 1]
+        if self.risks.min() < -1e250:
+            raise no_minimum(self.actions[self.risks.argmin()])
 
     def _best(self) -> int:
         ties = np.flatnonzero(self.risks == self.risks.min())
@@ -79,11 +101,11 @@ class _Line:
         body = np.linspace(self.draws[0] - self.scale, self.draws[-1] + self.scale, self.points)
         wide = wide_actions(np.array([self.centre]), np.array([self.scale]))[0]
         ends = [self.lower + self.scale, self.upper - self.scale]
-        self._try(np.concatenate([some, body, wide, np.linspace(self.lower, self.upper, self.points), ends]))
+        self._try(np.concatenate([some, body, wide, np.linspace(self.lower, self.upper, self.points), ends]), True)
         among = self.risks[(self.actions >= self.draws[0]) & (self.actions <= self.draws[-1])]
         is_level = not len(among) or among.min() == among.max()
         if is_level or is_near_zero(self.actions[self._best()], self.centre, self.scale):
-            self._try(OTHER_UNITS)
+            self._try(OTHER_UNITS, True)
 
     def _widen(self) -> None:
         """Step ever further out, on each side where the outermost action is the best or nothing is finite."""
@@ -109,12 +131,12 @@ class _Line:
     def _around(self, index: int) -> tuple[float, float]:
         return self.actions[max(index - 1, 0)], self.actions[min(index + 1, len(self.actions) - 1)]
 
-    def _zoom(self, dips: int, points: int) -> None:
-        self._try(
-            np.concatenate(
-                [np.linspace(*self._around(dip), points + 2) for dip in self._dips()[:dips]] or [np.empty(0)]
-            )
-        )
+    def _zoom(self, lowest: int, dips: int) -> None:
+        """Split the cells with the `lowest` floors below the best risk, and those beside the best `dips`."""
+        cells, best = self.floors.argsort()[:lowest], self._dips()[:dips]
+        cells = np.concatenate([cells[self.floors[cells] < self.risks.min()], best - 1, best])
+        cells = cells[(cells >= 0) & (cells < len(self.actions) - 1)]
+        self._try(np.linspace(self.actions[cells], self.actions[cells + 1], 9 if self.points > 48 else 5).ravel(), True)
 
     def _refine(self) -> None:
         from scipy.optimize import minimize_scalar

@@ -44,9 +44,7 @@ class Quantiles:
             thinned = (np.arange(count) if count <= SORTED else (_SHARES * count).astype(int))[None]
         self._order = self._take(thinned, self._take(self._anchors, thinned).argsort(axis=1))
         self._order[:, [0, -1]] = self._extremes(self._anchors)
-        numeric = [leaf.reshape(len(leaf), count, -1) for leaf in leaves(objective.states) if leaf.dtype.kind in "biuf"]
-        entries = [entry for leaf in numeric for entry in np.moveaxis(leaf, 2, 0)[:MAX_ENTRIES]]
-        self._outliers = [self._extremes(entry) for entry in entries[:MAX_ENTRIES] if len(entries) > 1]
+        self._outliers = self._find_outliers()
 
     def anchors(self, levels: list[float]) -> Array:
         """The (problems, levels) quantiles."""
@@ -75,6 +73,14 @@ class Quantiles:
 
     def _at(self, levels: Array) -> Array:
         return self._order[:, np.round(levels * (self._order.shape[1] - 1)).astype(int)]
+
+    def _find_outliers(self) -> list[Array]:
+        """The extremes of the entries whose range is widest beside their deviation, as that of a rare flag is."""
+        numeric = [leaf for leaf in leaves(self._objective.states) if leaf.dtype.kind in "biuf"]
+        entries = [entry for leaf in numeric for entry in np.moveaxis(leaf.reshape(*leaf.shape[:2], -1), 2, 0)]
+        if len(entries) > MAX_ENTRIES:
+            entries.sort(key=lambda entry: np.abs(entry - entry.mean()).mean() / np.ptp(1.0 * entry).clip(1e-300) or 1)
+        return [self._extremes(entry) for entry in entries[:MAX_ENTRIES] if len(entries) > 1]
 
     def _extremes(self, values: Array) -> Array:
         masked = lambda fill: values if self._live is None else np.where(self._live, values, fill)

@@ -31,7 +31,9 @@ class Dip(NamedTuple):
     Attributes:
         found: Whether the risk has one dip, which is convex and lies between `lower` and `upper`.
         start: An action near its floor, which is about a `step` away.
-        seen: The places of the few draws on which this rests.
+        convex: Whether the loss is convex at each of the few draws on which this rests.
+        seen: The places of those draws.
+        body: The (2, problems) ends of the stretch in which the draws lie.
     """
 
     found: Array
@@ -39,7 +41,9 @@ class Dip(NamedTuple):
     upper: Array
     start: Array
     step: Array
+    convex: Array
     seen: Array
+    body: Array
 
 
 def survey(objective: Objective, region: Region) -> Dip:
@@ -66,7 +70,9 @@ def survey(objective: Objective, region: Region) -> Dip:
         reach = np.where(beyond, scan.action(scan.best) - centre, np.nan)
         scan = _Scan(few, region, [scan.actions, centre[:, None] + reach[:, None] * 4.0 ** np.arange(1, 5)])
     found = fine.each_is_convex() & scan.each_is_convex() & scan.is_closed()
-    dip = Dip(found, scan.actions[:, 0].copy(), scan.actions[:, -1].copy(), *scan.start(), few.places)
+    dip = Dip(
+        found, scan.actions[:, 0].copy(), scan.actions[:, -1].copy(), *scan.start(), found.copy(), few.places, body
+    )
 
     # A smooth loss that is not convex is scanned again on ever more draws, between the actions that remain.
     going = smooth & ~dip.found

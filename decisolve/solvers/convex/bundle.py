@@ -14,7 +14,7 @@ from decisolve.blocks import checkpoint
 from decisolve.constraints import FeasibleSet
 from decisolve.constraints.duality import dual_bound
 from decisolve.solvers.convex.proximal import Metric, Step, proximal_step
-from decisolve.solvers.convex.recession import FARTHEST, refuse_falling_ray, refuse_level_ray
+from decisolve.solvers.convex.recession import FARTHEST, refuse_falling_curve, refuse_falling_ray, refuse_level_ray
 from decisolve.solvers.convex.tangents import Tangents
 from decisolve.solvers.failures import no_minimum
 
@@ -130,6 +130,7 @@ class Bundle:
             best = max(best, self._prove(target))
             if self.risk - best <= target or self._budget <= 0:
                 break
+            self.feasible = self.feasible.scaled_for(self.typical)
             self._damp(1e-3)
             self.descend()
         return best
@@ -221,6 +222,7 @@ class Bundle:
         for direction in (travel, np.where(pulled, -np.sign(self.slope) * steps, 0.0)):
             if self.slope @ direction < 0:
                 refuse_falling_ray(self.tangents, self.feasible, self.centre, direction)
+        refuse_falling_curve(self.tangents, self.feasible, self.centre, self.centre - self._start)
 
     def _measure(self) -> None:
         deviation, moment = self.tangents.moments(self.centre)

@@ -47,6 +47,32 @@ def refuse_level_ray(
         raise no_minimum(start + 1e4 * travel)
 
 
+def refuse_falling_curve(tangents: Tangents, feasible: FeasibleSet, start: Array, travel: Array) -> None:
+    """Raise Unbounded if the risk falls for ever along a curved edge of the set, though along no ray.
+
+    Entries that the risk ignores are sent as far as they can usefully go. The others then have more room, and the
+    evidence is that the risk still falls where that room ends, and that going further yet would give them more.
+    """
+    slope = tangents.at(start)[1]
+    # Two entries that offset each other in a row would drown its other terms in rounding.
+    is_open = np.isinf(np.where(travel > 0, feasible.upper, feasible.lower)) & (feasible.rows * travel <= 0).all(axis=0)
+    idle, ahead = np.where(is_open & (slope == 0), np.sign(travel), 0.0), np.where(is_open & (slope != 0), travel, 0.0)
+    if feasible.cones is None or not (idle.any() and ahead.any()):
+        return
+
+    def fits(point: Array) -> bool:
+        return feasible.holds_linear(point) and feasible.cones is not None and feasible.cones.holds(point, 0.0)
+
+    for direction in (ahead, *np.diag(ahead)[slope * ahead < 0]):
+        low, high = 0.0, 100.0
+        for _ in range(12):
+            middle = (low + high) / 2
+            low, high = (middle, high) if fits(start + FARTHEST * idle + 10**middle * direction) else (low, middle)
+        further = start + FARTHEST**1.5 * idle + 1.1 * 10**high * direction
+        if low > 0 and fits(further) and tangents.at(further)[1] @ direction < 0 and tangents.risk(further) < np.inf:
+            raise no_minimum(further)
+
+
 def _open_part(feasible: FeasibleSet, start: Array, travel: Array) -> Array:
     """`travel` without the entries that would run into a bound; zero if the rest would break a constraint."""
     travel = np.where(np.isinf(np.where(travel > 0, feasible.upper, feasible.lower)), travel, 0.0)

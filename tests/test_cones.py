@@ -1,0 +1,36 @@
+"""Curved constraints whose entries differ in size, or whose edge runs to infinity."""
+
+import cvxpy as cp
+import numpy as np
+import pytest
+
+import decisolve as ds
+
+X = np.random.default_rng(0).normal(1, 0.3, 200)
+
+
+def test_each_entry_of_a_constraint_is_held_in_its_own_units():
+    loss = lambda a, x: (1e3 * a[0] - x) ** 2 + (2e-6 * a[1] - x) ** 2
+    decision = ds.bayes_action(loss, X, ds.Reals(2, constraints=lambda a: [cp.square(a) <= np.array([1e-12, 1e12])]))
+    assert decision.certified
+    np.testing.assert_allclose(decision.action, [1e-6, 5e5 * X.mean()], rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e6, 1e12])
+def test_a_parabola_takes_its_units_from_the_loss(size):
+    space = ds.Reals(2, constraints=lambda a: [a[0] ** 2 <= a[1]])
+    decision = ds.bayes_action(lambda a, x: a[1] / size - a[0] * x, X, space)
+    assert decision.certified
+    assert decision.risk == pytest.approx(-size * X.mean() ** 2 / 4, rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("curve", [cp.square, cp.exp])
+def test_a_risk_that_falls_along_a_curved_edge_is_unbounded(curve):
+    with pytest.raises(ds.Unbounded):
+        ds.bayes_action(lambda a, x: -a[0] * x, X, ds.Reals(2, constraints=lambda a: [curve(a[0]) <= a[1]]))
+
+
+def test_a_minimum_far_along_a_curved_edge_is_found():
+    space = ds.Reals(2, constraints=lambda a: [a[0] ** 2 <= a[1]])
+    decision = ds.bayes_action(lambda a, x: (a[0] - 1e4 * x) ** 2, X, space)
+    assert decision.action[0] == pytest.approx(1e4 * X.mean())
