@@ -230,3 +230,8 @@ def test_a_vast_charge_for_a_miss_does_not_hide_other_terms_of_an_interval_loss(
     loss = lambda a, x: 1e15 * (x < a[0]) + (x > a[1]) + 0.3 * a[1] - 0.1 * a[0]
     decision = ds.bayes_action(loss, np.random.default_rng(0).normal(size=200), ds.Intervals(lower=-5, upper=5))
     assert decision.lower_bound <= loss([-5, -5], 0) + 1e-12
+
+
+def test_a_fractional_power_may_leave_its_domain_inside_another_function():
+    decision = ds.bayes_action(lambda a, x: np.logaddexp(0, (a - x) ** 1.5), [1.0, 4.0, 2.0])
+    assert decision.certified and decision.action == pytest.approx(4)

@@ -61,6 +61,7 @@ def test_bad_losses(loss, message):
         lambda a, x: a * x,
         lambda a, x: -((a - x) ** 2),
         lambda a, x: np.exp(x - a),
+        lambda a, x: 2.0 ** (x - a),
         lambda a, x: 1 + scipy.special.expit(a - x),
         lambda a, x: np.arctan(a - x),
         lambda a, x: -np.log(a) * x**2,

@@ -64,7 +64,8 @@ def _tally_in_pieces(objective: Objective, options: int) -> _Tally:
         return [mass * mean for mean in _tally(part, options, min(255, 2 * PIECE // part.count) if together else 1)]
 
     cost = int(np.clip(options, 8, 256)) if together else 8
-    return _Tally(*map(sum, zip(*map_blocks(some_draws, objective.count, cost, parallel=objective.loss.traced))))
+    pieces = map_blocks(some_draws, objective.count, cost, parallel=objective.loss.traced)
+    return _Tally(*(np.sum(means, axis=0) for means in zip(*pieces)))
 
 
 def _tally(objective: Objective, options: int, step: int) -> _Tally:

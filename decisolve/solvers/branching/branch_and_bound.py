@@ -154,7 +154,7 @@ class _Search:
             boxes = boxes.pick(self.feasible.may_meet(boxes.lo, boxes.hi))
         if self.start is not None:
             inside = (boxes.lo >= self.start.lo[boxes.problem]) & (boxes.hi <= self.start.hi[boxes.problem])
-            boxes = boxes.pick(~inside.all(axis=1))
+            boxes = boxes.pick(~np.logical_and.reduce(inside, axis=1))
         if not len(boxes.problem):
             return boxes
         middles = self.grid.middles(boxes)

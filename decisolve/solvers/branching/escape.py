@@ -26,8 +26,15 @@ def _unsaturated(op: str, limit: float, x: Any) -> Any:
     return NUMPY_OPS[op](np.clip(x, -limit, limit))
 
 
+def _unsaturated_pow(base: Any, exponent: Any) -> Any:
+    found = np.power(base, exponent)
+    return np.where((base > 1e-100) & (found == 0), 1e-100, found)
+
+
 _LIMITS = {"exp": 30.0, "expm1": 30.0, "logistic": 30.0, "tanh": 15.0}
-_UNSATURATED = Backend(np, NUMPY_OPS | {op: partial(_unsaturated, op, limit) for op, limit in _LIMITS.items()})
+_UNSATURATED = Backend(
+    np, NUMPY_OPS | {op: partial(_unsaturated, op, limit) for op, limit in _LIMITS.items()} | {"pow": _unsaturated_pow}
+)
 
 # Boxes looked into for each problem.
 _MOST = 8
