@@ -1,5 +1,7 @@
 """Losses that are not convex, under distributions: the global optimum, against risks in closed form."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -76,6 +78,36 @@ def test_a_window_against_a_pole_of_the_density():
     decision = ds.bayes_action(lambda a, x: abs(a - x) > 0.1, posterior)
     check(decision, posterior.sf(-2.8))
     assert 1 - window(posterior, decision.action, 0.1) == pytest.approx(decision.risk, abs=1e-7)
+
+
+@pytest.mark.parametrize(("shapes", "loc"), [((0.2, 0.3), 1), ((0.3, 0.2), 1), ((0.2, 0.3), 100)])
+def test_a_window_covers_a_pole_that_holds_mass_within_one_float(shapes, loc):
+    decision = ds.bayes_action(lambda a, x: abs(a - x) > 0.1, stats.beta(*shapes, loc=loc))
+    check(decision, stats.beta(0.2, 0.3).sf(0.2))
+    pole = loc + (shapes[1] < shapes[0])
+    assert abs(Fraction(decision.action) - pole) <= Fraction(0.1)
+
+
+def test_three_points_that_stand_for_a_normal():
+    # Lloyd's conditions: each point is the mean of the states nearest to it.
+    outer = optimize.brentq(lambda a: NORMAL.pdf(a / 2) / NORMAL.sf(a / 2) - a, 1, 2, xtol=1e-14)
+    decision = ds.bayes_action(lambda a, x: np.min((a - x) ** 2), NORMAL, ds.Reals(3))
+    check(decision, 1 - 2 * NORMAL.sf(outer / 2) * outer**2)
+    np.testing.assert_allclose(np.sort(decision.action), [-outer, 0, outer], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("loss", "space"),
+    [
+        (lambda a, x: min((a[0] - x) ** 2, (a[1] - x) ** 2) + 1e-3 * (a[0] < 0), ds.Reals(2)),
+        (lambda a, x: np.min((a - x) ** 2) + ((a < 0) * np.array([1e-3, 0])).sum(), ds.Reals(2)),
+        (lambda a, x: np.min((a - x) ** 2), ds.Reals(2, lower=[-0.5, -5])),
+    ],
+)
+def test_entries_that_are_only_nearly_exchangeable_may_fall(loss, space):
+    decision = ds.bayes_action(loss, NORMAL, space)
+    check(decision, 1 - 2 / np.pi)
+    assert decision.action[0] > 0 > decision.action[1]
 
 
 def test_a_price_on_a_heavy_tail():

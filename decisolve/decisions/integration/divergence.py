@@ -149,9 +149,8 @@ def _in_tail(true_risk: TrueRisk, actions: Array, suspected: Array) -> Array:
         points = np.where(usable, np.round(points) if distribution.discrete else points, frame.center[rows, None])
         heights = _continued(np.where(usable, distribution.rows(rows).log_density(points), np.nan))
         # A function of whole numbers, such as 2**x, may take for ever where a float would overflow.
-        usable &= np.abs(points) < (
-            2**20 + 8 * np.abs(points[:, :21]).max(axis=1, keepdims=True) if true_risk.whole else np.inf
-        )
+        if true_risk.whole:
+            usable &= np.abs(points) < 2**20 + 8 * np.abs(points[:, :21]).max(axis=1, keepdims=True)
         losses = true_risk.losses(actions, rows, np.where(usable, points, frame.center[rows, None]))
         sizes = np.where(usable, np.log(np.abs(losses)), np.nan)
         shares = _continued(sizes) + heights + np.log(_DOUBLINGS)

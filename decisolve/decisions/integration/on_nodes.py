@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -32,6 +32,7 @@ def central_actions(true_risk: TrueRisk, region: Region) -> Array:
     return solve(true_risk.on_nodes(mesh, reach_of(mesh, mesh.masses, 0.1)), region, 1e-2).action
 
 
+@dataclass
 class OnNodes:
     """A block of problems as weighted draws, and the checks that their having a last node calls for.
 
@@ -40,16 +41,13 @@ class OnNodes:
         reach: (problems, 2), the stretch of states that matters.
     """
 
-    def __init__(self, true_risk: TrueRisk, region: Region, mesh: Mesh, reach: Array, tol: float, thin: bool) -> None:
-        self.true_risk, self.region, self.mesh, self.reach, self.tol, self.thin = (
-            true_risk,
-            region,
-            mesh,
-            reach,
-            tol,
-            thin,
-        )
-        self._last: tuple[Array, Integral] | None = None
+    true_risk: TrueRisk
+    region: Region
+    mesh: Mesh
+    reach: Array
+    tol: float
+    thin: bool
+    _last: tuple[Array, Integral] | None = None
 
     def solve(self) -> Solution:
         """The solution on nodes, with the reach widened until it takes in all of the risk at that action."""
@@ -134,11 +132,8 @@ class OnNodes:
         landscape = Landscape(self.true_risk, self.region, np.ones(size), np.ones(size))
         actions, span = solution.action.reshape(size, -1).copy(), self.mesh.frame.span[rows, None, None]
         points = landscape.allowed(rows, actions[rows, None] + span * moves)
-        risks = (
-            landscape(rows, points)
-            if len(units) <= MAX_DIMENSIONS and not self.region.constrained
-            else np.full(points.shape[:2], np.inf)
-        )
+        few = len(units) <= MAX_DIMENSIONS and not self.region.constrained
+        risks = landscape(rows, points) if few else np.full(points.shape[:2], np.inf)
         # Where the support is endless, only underflow lets a barrier at its edge be passed.
         endless = self._far_losses(rows, actions[rows], actions[rows]) == np.inf
         if np.isinf(risks.min(axis=1)).any() or endless.any():
@@ -164,9 +159,8 @@ class OnNodes:
             if not no_worse.any():
                 continue
             rows, further = rows[no_worse], further[no_worse]
-            here, beyond = (
-                self._far_losses(rows, further, actions) for actions in (further, further + 1e6 * sign * stride[rows])
-            )
+            here = self._far_losses(rows, further, further)
+            beyond = self._far_losses(rows, further, further + 1e6 * sign * stride[rows])
             if (beyond < here).any() and not (beyond > here).any():
                 raise Unbounded(_FOLLOWS)
 
@@ -176,8 +170,6 @@ class OnNodes:
         frame, sizes = part.mesh.frame, np.abs(passed).reshape(len(rows), -1).max(axis=1)
         far = 1e3 * np.ceil(sizes + np.abs(frame.center) + frame.span)[:, None] * [-1, 1]
         endless = np.isinf(np.c_[frame.distribution.lower, frame.distribution.upper])
-        points = np.where(
-            endless, np.clip(far, -1e18, 1e18) if frame.distribution.discrete else far, frame.center[:, None]
-        )
+        points = np.where(endless, far.clip(-1e18, 1e18) if frame.distribution.discrete else far, frame.center[:, None])
         losses = part.losses(actions.reshape((-1, *self.region.space.shape)), np.arange(len(rows)), points)
         return np.where(endless, losses, np.nan)

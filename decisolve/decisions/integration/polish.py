@@ -21,6 +21,7 @@ _LONGEST = 1000.0
 _LADDER = np.r_[-(4.0 ** np.arange(16, -1, -1)), 0.0, 4.0 ** np.arange(17)]
 
 
+@np.errstate(all="ignore")
 def polish(landscape: Landscape, rows: Array, actions: Array, risks: Array) -> tuple[Array, Array]:
     """Improve flat `actions` (r, d) of known `risks` to the nearest optimum."""
     actions, risks, span = actions.copy(), risks.copy(), landscape.true_risk.mesh.frame.span[rows, None]
@@ -30,27 +31,26 @@ def polish(landscape: Landscape, rows: Array, actions: Array, risks: Array) -> t
         for row in () if landscape.whole else todo:
             actions[row], risks[row] = _follow_slopes(landscape, rows[[row]], actions[row], risks[row])
         return actions, risks
-    with np.errstate(all="ignore"):
-        for _ in range(6):
-            if not landscape.whole and len(todo):
-                newton = _Newton(landscape, rows[todo], actions[todo], risks[todo], steps[todo])
-                stuck = newton.run()
-                actions[todo], risks[todo], steps[todo], todo = newton.actions, newton.risks, newton.steps, todo[stuck]
-            elif len(todo):
-                todo = todo[least_neighbour(landscape, rows[todo], actions[todo]) < risks[todo]]
-            if not len(todo):
-                break
-            before = risks[todo]
-            for direction in _directions(actions.shape[1]):
-                found = _line_search(landscape, rows[todo], actions[todo], risks[todo], steps[todo], direction)
-                actions[todo], risks[todo] = found
-            todo = todo[risks[todo] < before - landscape.noise[rows[todo]]]
+    for _ in range(6):
+        if not landscape.whole and len(todo):
+            newton = _Newton(landscape, rows[todo], actions[todo], risks[todo], steps[todo])
+            stuck = newton.run()
+            actions[todo], risks[todo], steps[todo], todo = newton.actions, newton.risks, newton.steps, todo[stuck]
+        elif len(todo):
+            todo = todo[least_neighbour(landscape, rows[todo], actions[todo]) < risks[todo]]
+        if not len(todo):
+            break
+        before = risks[todo]
+        for direction in _directions(actions.shape[1]):
+            found = _line_search(landscape, rows[todo], actions[todo], risks[todo], steps[todo], direction)
+            actions[todo], risks[todo] = found
+        todo = todo[risks[todo] < before - landscape.noise[rows[todo]]]
     return actions, risks
 
 
 def least_neighbour(landscape: Landscape, rows: Array, actions: Array) -> Array:
     """The least risk one step away from whole actions (r, d), plus the noise."""
-    moves = np.array(_directions(actions.shape[1]))
+    moves = _directions(actions.shape[1])
     points = landscape.allowed(rows, actions[:, None] + np.vstack([moves, -moves]))
     return landscape(rows, points).min(axis=1) + landscape.noise[rows]
 
@@ -72,14 +72,9 @@ def _follow_slopes(landscape: Landscape, row: Array, start: Array, risk: float) 
 
     rows, limits = feasible.linear
     sizes = np.abs(rows * unit).sum(axis=1) + 1e-300
-    constraints = (
-        [LinearConstraint(rows * unit / sizes[:, None], ub=(limits - rows @ start) / sizes)] if len(rows) else []
-    )
-    bounds = Bounds(np.minimum(lower - start, 0) / unit, np.maximum(upper - start, 0) / unit)
-    with np.errstate(all="ignore"):
-        found = minimize(
-            value_and_slope, 0 * start, method="SLSQP", jac=True, bounds=bounds, constraints=constraints, tol=1e-15
-        )
+    linear = [LinearConstraint(rows * unit / sizes[:, None], ub=(limits - rows @ start) / sizes)] if len(rows) else []
+    box = Bounds(np.minimum(lower - start, 0) / unit, np.maximum(upper - start, 0) / unit)
+    found = minimize(value_and_slope, 0 * start, method="SLSQP", jac=True, bounds=box, constraints=linear, tol=1e-15)
     action = feasible.project((start + unit * np.nan_to_num(found.x)).reshape(feasible.shape)).ravel()
     polished = landscape(row, action[None, None])[0, 0]
     return (action, polished) if polished < risk else (start, risk)
@@ -170,17 +165,14 @@ class _Newton:
 
 def _stencil(size: int) -> Array:
     """The center; -2, -1, 1 and 2 along each axis; and both ways along the diagonal of each pair of axes."""
-    units = np.eye(size)
-    diagonals = [sign * (units[i] + units[j]) for i, j in itertools.combinations(range(size), 2) for sign in (1, -1)]
-    return np.vstack([np.zeros(size), *(k * units for k in (-2, -1, 1, 2)), *diagonals])
+    diagonals = (sign * diagonal for diagonal in _directions(size)[size::2] for sign in (1, -1))
+    return np.vstack([np.zeros(size), *(k * np.eye(size) for k in (-2, -1, 1, 2)), *diagonals])
 
 
-def _directions(size: int) -> list[Array]:
-    units = np.eye(size)
-    return [
-        *units,
-        *(units[i] + sign * units[j] for i, j in itertools.combinations(range(size), 2) for sign in (1, -1)),
-    ]
+def _directions(size: int) -> Array:
+    """The axes, and both diagonals of each pair of them."""
+    pairs = itertools.combinations(np.eye(size), 2)
+    return np.array([*np.eye(size), *(first + sign * second for first, second in pairs for sign in (1, -1))])
 
 
 def _line_search(
@@ -188,14 +180,13 @@ def _line_search(
 ) -> tuple[Array, Array]:
     """The best action along one direction, found by comparing risks alone."""
     stride = direction * np.where(direction == 0, np.inf, steps).min(axis=1, keepdims=True)
+    noise = landscape.noise[rows]
 
     def points(which: Array, lengths: Array) -> Array:
         return landscape.allowed(rows[which], actions[which, None] + lengths[..., None] * stride[which, None])
 
     def gain(which: Array, lengths: Array) -> Array:
-        return (risks[which, None] - landscape(rows[which], points(which, lengths))) / landscape.noise[
-            rows[which], None
-        ]
+        return (risks[which, None] - landscape(rows[which], points(which, lengths))) / noise[which, None]
 
     each = np.arange(len(rows))
     gains = gain(each, np.tile(_LADDER, (len(rows), 1)))
@@ -205,4 +196,4 @@ def _line_search(
     lengths, found = np.where(found > gains[each, best], lengths, _LADDER[best]), np.maximum(found, gains[each, best])
     better = found > 1
     moved = np.where(better[:, None], points(each, lengths[:, None])[:, 0], actions)
-    return moved, np.where(better, risks - found * landscape.noise[rows], risks)
+    return moved, np.where(better, risks - found * noise, risks)

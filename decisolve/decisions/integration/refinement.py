@@ -48,9 +48,8 @@ class Refinement:
         # Polishing makes up for coarse nodes, and the search for rivals needs no more from them than a start.
         thin = self.has_rivals and loss.has_kinks
         panels = 1 if thin or (self.convex and self.small) else 128 if loss.has_kinks and not self.small else 32
-        self.nodes = OnNodes(
-            true_risk, region, mesh.with_masses_below(1 / panels), reach, 0.1 if thin else tol / 4, thin
-        )
+        mesh = mesh.with_masses_below(1 / panels)
+        self.nodes = OnNodes(true_risk, region, mesh, reach, 0.1 if thin else tol / 4, thin)
 
     def run(self) -> tuple[Solution, Array]:
         """The solution, and the estimated error of its risks."""
@@ -68,11 +67,7 @@ class Refinement:
         """The best actions, their gaps and the method, given those on nodes."""
         integral, spread = self.nodes.integral(first.action), self._spread(first.action, first)
         landscape = Landscape(self.true_risk, self.region, spread + 1e-300, self._noise(integral, spread) + 1e-300)
-        actions, risks, each = (
-            first.action.reshape(len(spread), -1).copy(),
-            integral.value.copy(),
-            np.arange(len(spread)),
-        )
+        actions, risks = first.action.reshape(len(spread), -1).copy(), integral.value.copy()
         mismatch, method = np.abs(first.risk - risks), first.method + ", on quadrature nodes"
         summed = not (self.nodes.mesh.divisible & (self.nodes.mesh.masses > 1e-11)).any()
         if (mismatch <= 1e-12 * spread + landscape.noise).all() and (summed or self.true_risk.is_smooth):
@@ -87,7 +82,7 @@ class Refinement:
             bound = RivalSearch(landscape, self.nodes.reach, actions, risks, allowed).run()
             method = "branch and bound on the integrated risk"
         else:
-            actions, risks = polish(landscape, each, actions, risks)
+            actions, risks = polish(landscape, each := np.arange(len(risks)), actions, risks)
             if self.convex and landscape.whole:
                 bound = np.where(least_neighbour(landscape, each, actions) >= risks, risks, -np.inf)
             elif self.convex:
@@ -144,9 +139,7 @@ class Refinement:
         """A narrow loss is drawn to the nodes that stand for the most terms, so try the likeliest states too."""
         mesh, each = self.true_risk.mesh, np.arange(len(risks))
         likeliest = np.argsort(-mesh.table(mesh.density, 0.0), axis=1)[:, 2 ** np.arange(8) - 1]
-        states = self.true_risk.states(
-            each, np.take_along_axis(mesh.table(mesh.nodes, mesh.frame.center), likeliest, 1)
-        )
+        states = self.true_risk.states(each, mesh.table(mesh.nodes, mesh.frame.center)[each[:, None], likeliest])
         points = landscape.allowed(each, np.hstack([actions, states])[..., None])
         found = landscape(each, points)
         return polish(landscape, each, points[each, found.argmin(axis=1)], found.min(axis=1))
@@ -155,9 +148,8 @@ class Refinement:
         """How much rounding, and the search for a black box's switches, make the integrated risk jitter."""
         frame = self.true_risk.mesh.frame
         share = np.spacing(np.abs(frame.center)) / frame.span + (2e-15 if self.true_risk.loss.traced else 1e-11)
-        return 2e-15 * np.abs(integral.value) + np.maximum(
-            share * spread, np.where(integral.error > 1e-9 * spread, integral.error / 100, 0)
-        )
+        unresolved = np.where(integral.error > 1e-9 * spread, integral.error / 100, 0)
+        return 2e-15 * np.abs(integral.value) + np.maximum(share * spread, unresolved)
 
     def _spread(self, actions: Array, on_nodes: Solution) -> Array:
         """The spread of the loss. A loss that is the same at every state and nearby action has only its rounding."""

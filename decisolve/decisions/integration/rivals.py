@@ -17,7 +17,7 @@ from decisolve.blocks import checkpoint
 from decisolve.decisions.integration.landscape import Landscape
 from decisolve.decisions.integration.patches import Patches
 from decisolve.decisions.integration.polish import polish
-from decisolve.decisions.integration.survey import Survey
+from decisolve.decisions.integration.survey import Survey, is_exchangeable
 from decisolve.losses.analysis.widths import with_proper_widths
 from decisolve.losses.loss import TracedLoss
 from decisolve.posteriors.distributions.roots import roundest
@@ -25,6 +25,8 @@ from decisolve.spaces import Intervals
 
 # A polynomial's error is taken to be this many times its highest terms.
 _SAFETY = 4.0
+# The estimated error allowed to a panel in a patch's integrals. The true error is far less.
+_ROUGHLY = 1e-8
 # The work budget for one problem, by its dimension: in integrals, of which looking at a box counts as one.
 # It shrinks for a density that needs more than this many panels.
 _BUDGET = {1: 20_000, 2: 60_000, 3: 150_000}
@@ -35,7 +37,7 @@ _NUMBERS = 2**23
 # The first cuts around the action in hand, in units of an eighth of the stretch that matters.
 _FIRST_CUTS = {1: [-32, -12, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 12, 32], 2: [-4, -1, 0, 1, 4], 3: [-2, 0, 2]}
 # A patch costs as much as many ranges, so a box that is wider than this, for its distance, is cut first.
-_WIDEST = {1: 64.0, 2: 2.1, 3: 0.6}
+_WIDEST = {1: 64.0, 2: 2.1, 3: 2.1}
 # Beyond this many of those units, an action is not one that a loss can compute with.
 _HORIZON = 1e100
 _PATCHES = {size: Patches(size) for size in _BUDGET}
@@ -76,16 +78,22 @@ class RivalSearch:
     def __init__(
         self, landscape: Landscape, reach: Array, actions: Array, risks: Array, allowed_gaps: Callable[[Array], Array]
     ) -> None:
-        self.landscape, self.actions, self.risks, self.allowed_gaps = landscape, actions, risks, allowed_gaps
-        self.center, self.unit, self.margin = actions.copy(), landscape.units(actions) / 8, allowed_gaps(actions)
-        self.unit = np.maximum(self.unit, landscape.whole)
-        self.polished = np.zeros(len(risks), dtype=bool)
         true_risk, loss = landscape.true_risk, landscape.true_risk.loss
         assert isinstance(loss, TracedLoss)
+        # If the order of the entries cannot matter, only those that rise are searched.
+        alike = all((ends == ends[:, :1]).all() for ends in (landscape.lower, landscape.upper))
+        self.rising = alike and not landscape.feasible and is_exchangeable(loss.graph, actions.shape[1])
+        actions[:] = np.sort(actions) if self.rising else actions
+        self.landscape, self.actions, self.risks, self.allowed_gaps = landscape, actions, risks, allowed_gaps
+        self.center, self.unit = actions.copy(), np.maximum(landscape.units(actions) / 8, landscape.whole)
+        self.margin, self.polished = allowed_gaps(actions), np.zeros(len(risks), dtype=bool)
         if isinstance(landscape.space, Intervals):
             loss = with_proper_widths(loss, true_risk.params, bool((landscape.lower >= 0).all()))
         self.survey, self.patches = Survey(true_risk, loss, reach), _PATCHES[actions.shape[1]]
-        self.trimmed = replace(true_risk, mesh=true_risk.mesh.within(reach))
+        mesh = true_risk.mesh.within(reach)
+        # Joining panels takes as long as it saves in some hundreds of integrals.
+        mesh = mesh.merged(_ROUGHLY / 10) if actions.shape[1] > 1 or mesh.size > 8 else mesh
+        self.trimmed = replace(true_risk, mesh=mesh, tolerance=_ROUGHLY)
         self.budget = _BUDGET[actions.shape[1]] * np.clip(_USUAL_PANELS / np.diff(self.trimmed.mesh.starts), 0.1, 1.0)
 
     def run(self) -> Array:
@@ -131,9 +139,7 @@ class RivalSearch:
             wanted = cuts[:, 1:] > cuts[:, :-1]
             wanted[:, 0] |= ~wanted.any(axis=1)
             parent, part = np.nonzero(wanted)
-            boxes = self._parts(
-                boxes.pick(parent), np.full(len(part), axis), cuts[parent, part], cuts[parent, part + 1]
-            )
+            boxes = self._parts(boxes.pick(parent), np.full(len(part), axis), *cuts[parent, [part, part + 1]])
         return boxes
 
     def _is_open(self, boxes: _Boxes) -> Array:
@@ -152,6 +158,7 @@ class RivalSearch:
         checkpoint()
         np.subtract.at(self.budget, boxes.problem, 1)
         near = (self._distances(boxes) / self.unit[boxes.problem] < _HORIZON).all(axis=1)
+        near &= not self.rising or (np.maximum.accumulate(boxes.lo, axis=1) <= boxes.hi).all(axis=1)
         boxes = boxes.pick(near & self.landscape.may_meet(*boxes[:3]))
         problem, lo, hi, bound = boxes[:4]
 
@@ -247,9 +254,7 @@ class RivalSearch:
         boxes.patch[~serves], parts = np.nan, []
         square = square[each, axis]
         if len(rows := np.flatnonzero(square.any(axis=1) & ~serves)):
-            left[rows], right[rows], own = self.survey.locate(
-                problem[rows], lo[rows], hi[rows], axis[rows], square[rows]
-            )
+            left[rows], right[rows], own = self.survey.locate(*(part[rows] for part in (problem, lo, hi, axis, square)))
             # What lies between the two sides of a switch matters only if it is the very action at which that is 0.
             rows = rows[own | self.landscape.whole]
             middle = roundest(left[rows], right[rows])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +16,12 @@ from decisolve.losses.analysis.switches import switches
 from decisolve.losses.graph import ACTION, CACHE_SIZE, STATE, Graph, subgraph
 from decisolve.losses.loss import TracedLoss
 from decisolve.losses.slopes import with_slopes
-from decisolve.posteriors.distributions.mesh import Mesh
-from decisolve.posteriors.distributions.quadrature import NEGLIGIBLE_MASS, integrate
+from decisolve.posteriors.distributions.mesh import NEGLIGIBLE_MASS, Mesh
+from decisolve.posteriors.distributions.quadrature import integrate
 from decisolve.posteriors.distributions.roots import find_roots
 
 # For ranges the states are cut into cells of about this mass at most.
 _CELL_MASS = 1 / 64
-_MERGES = 10
 
 
 class Survey:
@@ -39,7 +39,9 @@ class Survey:
         self._own, self._moving, fixed = _kinds_of_switches(loss.graph)
         self.own_count = sum(math.prod(self._own.steps[i].shape) for i in self._own.outputs)
         mesh = true_risk.mesh.within(reach)
-        cells, mesh = mesh.cut(*mesh.even_cuts(_cells_in(mesh))), _merged(mesh) if loss.shape else mesh
+        cells = mesh.cut(*mesh.even_cuts(_cells_in(mesh)))
+        # The edges that are left mark the features of the density.
+        mesh = mesh.merged(1e-5, even=True) if loss.shape else mesh
         if fixed.outputs:
             anywhere = np.zeros((1, 1, *loss.shape))
             levels = lambda rows, x: _stacked(loss.run(fixed, anywhere, x, true_risk.params_of(rows)))
@@ -175,25 +177,45 @@ def _kinds_of_switches(graph: Graph) -> tuple[Graph, Graph, Graph]:
     return own, moving, fixed
 
 
+@lru_cache(CACHE_SIZE)
+def is_exchangeable(graph: Graph, size: int) -> bool:
+    """Whether the formula is the same however the action's entries are ordered, as that of k-means is."""
+    names: dict[tuple[Any, ...], int] = {}
+    terms: dict[tuple[str, int], list[int]] = {}
+
+    def name(op: str, param: Any, *args: Any) -> int:
+        """One number for all formulas that differ only in the order and grouping of such terms as a sum's."""
+        if op not in ("add", "mul", "min", "max"):
+            return names.setdefault((op, param, *args), len(names))
+        flat = sorted(term for arg in args for term in terms.get((op, arg), [arg]))
+        terms[op, names.setdefault((op, *flat), len(names))] = flat if len(flat) < 64 else [names[op, *flat]]
+        return names[op, *flat]
+
+    def formula(order: tuple[int, ...]) -> int:
+        found: list[Array] = []
+        for step in graph.steps:
+            args, entries = [found[i] for i in step.args], range(math.prod(step.shape))
+            if step.op == "take":
+                named = list(np.concatenate([arg.ravel() for arg in args])[step.positions])
+            elif step.elementwise:
+                named = [name(step.op, step.param, *entry) for entry in np.broadcast(*args)]
+            elif step.op == "sum" and not step.shape:
+                named = [name("add", None, *args[0].flat)]
+            else:
+                entries = order if step.param == ACTION else entries  # type: ignore[assignment]
+                named = [name(step.op, step.param, entry, *(arg.tobytes() for arg in args)) for entry in entries]
+            found.append(np.reshape(named, step.shape))
+        return int(found[graph.outputs[0]])
+
+    return size > 1 and graph.width <= 64 and len({*map(formula, itertools.permutations(range(size)))}) == 1
+
+
 def _cells_in(mesh: Mesh) -> Array:
     """Into how many cells to cut each panel: of little mass, and not much wider than their distance from the bulk."""
     center, span = mesh.frame.center[mesh.owner], mesh.frame.span[mesh.owner]
     doublings = np.abs(np.log2((np.abs(mesh.right - center) + span) / (np.abs(mesh.left - center) + span)))
     pieces = np.ceil(np.maximum(mesh.masses / _CELL_MASS, doublings / 2))
     return np.where(mesh.divisible, pieces, 1).clip(min=1).astype(np.intp)
-
-
-def _merged(mesh: Mesh) -> Mesh:
-    """Join neighbouring panels while one still resolves the density, so that the edges left mark its features."""
-    for turn in range(_MERGES):
-        (first,) = np.nonzero((np.diff(mesh.owner) == 0) & (np.arange(len(mesh.owner) - 1) % 2 == turn % 2))
-        both = mesh.frame.panels(mesh.owner[first], mesh.left[first], mesh.right[first + 1], even=True)
-        masses, errors = mesh.masses[first] + mesh.masses[first + 1], np.abs(both.rules[:, 1:].sum(axis=2)).sum(axis=1)
-        good = np.maximum(np.abs(both.masses - masses), 1e-5 * errors) < 1e-10 * masses + NEGLIGIBLE_MASS
-        kept = np.ones(len(mesh.owner), dtype=bool)
-        kept[first[good]] = kept[first[good] + 1] = False
-        mesh = Mesh.join([mesh.take(kept), both.take(good)])[0]
-    return mesh
 
 
 def _corners(lo: Array, hi: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from decisolve.losses.reading import read_loss
 from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.distributions.mesh import Mesh
 from decisolve.posteriors.distributions.panels import ORDER
-from decisolve.posteriors.distributions.quadrature import Integral, integrate, mesh_of
+from decisolve.posteriors.distributions.quadrature import TOLERANCE, Integral, integrate, mesh_of
 from decisolve.solvers.objective import Objective
 from decisolve.spaces import Space
 
@@ -35,6 +35,7 @@ class TrueRisk:
         mesh: Panels that resolve the densities, from which every integral starts.
         whole: Whether the loss is handed integers, as it would be for draws.
         examples: (1, n) typical states of the first problem.
+        tolerance: The relative error allowed to one panel.
     """
 
     loss: Loss
@@ -43,6 +44,7 @@ class TrueRisk:
     mesh: Mesh
     whole: bool
     examples: Array
+    tolerance: float = field(default=TOLERANCE, kw_only=True)
 
     @staticmethod
     def read(function: Any, space: Space, distribution: Distribution, params: Params, traced: bool = True) -> TrueRisk:
@@ -73,13 +75,14 @@ class TrueRisk:
 
     def rows(self, rows: Array) -> Self:
         """Some of the problems, which may repeat."""
-        return replace(
-            self, distribution=self.distribution.rows(rows), params=self.params_of(rows), mesh=self.mesh.rows(rows)
-        )
+        distribution, mesh = self.distribution.rows(rows), self.mesh.rows(rows)
+        return replace(self, distribution=distribution, params=self.params_of(rows), mesh=mesh)
 
     def integral(self, actions: Array) -> Integral:
         """The risk of one action a problem, with its error."""
-        return integrate(self.mesh, partial(self.losses, actions), partial(self.switches, actions))
+        return integrate(
+            self.mesh, partial(self.losses, actions), partial(self.switches, actions), tolerance=self.tolerance
+        )
 
     def spread(self, integral: Integral) -> Array:
         """The mean absolute deviation of the loss in one of its integrals."""

@@ -53,30 +53,24 @@ def set_of(distribution: Distribution, mass: float) -> tuple[list[Array], Array,
     lowest = np.where(profile.heights > -1e4, profile.heights, np.inf).min(axis=1)
     if mass == 1:
         return _by_problem(*profile.pieces(rows, lowest - 1), len(rows)), np.ones(len(rows)), np.exp(lowest)
-    highest = profile.heights.max(axis=1)
-    loose, strict = find_roots(
-        lambda which, levels: (
-            profile.mass_above(np.repeat(which, levels.shape[1]), levels.ravel()).reshape(levels.shape) - mass
-        ),
-        np.maximum(lowest, np.log((1 - mass) / profile.span) - 350) - 1e-3,
-        highest,
-        np.full(len(rows), 1 - mass),
-        np.full(len(rows), -mass),
-    )
+
+    def excess(which: Array, levels: Array) -> Array:
+        return profile.mass_above(np.repeat(which, levels.shape[1]), levels.ravel()).reshape(levels.shape) - mass
+
+    least, held = np.maximum(lowest, np.log((1 - mass) / profile.span) - 350) - 1e-3, np.full(len(rows), float(mass))
+    loose, strict = find_roots(excess, least, profile.heights.max(axis=1), 1 - held, -held)
     pieces, which = profile.pieces(rows, loose)
     sets = _by_problem(pieces, which, len(rows))
     for row in np.flatnonzero(np.bincount(which, profile.mass(which, pieces), len(rows)) > mass * (1 + 1e-10)):
         core, _ = profile.pieces(rows[row : row + 1], strict[row : row + 1])
         sets[row] = _share_plateau(distribution.rows(rows[row : row + 1]), sets[row], core, mass)
-    return sets, np.full(len(rows), float(mass)), np.exp(strict)
+    return sets, held, np.exp(strict)
 
 
 def mode_of(distribution: Distribution) -> Array:
     """Where each density is highest: the middle of a flat top, and the first of equals."""
     if distribution.discrete:
-        return np.array(
-            [atoms.values[_first_highest(atoms.probabilities)] for atoms in _outcomes(distribution, 0, False)]
-        )
+        return np.array([_first_likeliest(atoms) for atoms in _outcomes(distribution, 0, runs=False)])
     profile, rows = Profile(distribution), np.arange(distribution.size)
     top = profile.heights.max(axis=1)
     level = top - 1e-14 * (1 + np.abs(top))
@@ -108,14 +102,12 @@ def _shortest(distribution: Distribution, mass: float) -> tuple[Array, Array, Ar
     # An end may also rest on a landmark, such as the edge of a gap in the support, where the width jumps.
     marks, size = distribution.landmarks(), distribution.size
     below, above = distribution.cdf(marks), distribution.sf(marks)
-    odds = np.hstack(
-        [np.tile(_LOG_ODDS, (size, 1)), np.log(below / (1 - mass - below)), np.log((1 - mass - above) / above)]
-    )
-    on_lower, on_upper = (np.isfinite(part) for part in np.hsplit(odds[:, len(_LOG_ODDS) :], 2))
+    lower_odds, upper_odds = np.log(below / (1 - mass - below)), np.log((1 - mass - above) / above)
+    odds = np.hstack([np.tile(_LOG_ODDS, (size, 1)), lower_odds, upper_odds])
     odds = np.where(np.isnan(odds), 0.0, odds)
     lower, upper = ends(distribution, odds)
-    np.copyto(lower[:, len(_LOG_ODDS) : -marks.shape[1]], marks, where=on_lower)
-    np.copyto(upper[:, -marks.shape[1] :], marks, where=on_upper)
+    np.copyto(lower[:, len(_LOG_ODDS) : -marks.shape[1]], marks, where=np.isfinite(lower_odds))
+    np.copyto(upper[:, -marks.shape[1] :], marks, where=np.isfinite(upper_odds))
     order = np.argsort(odds, axis=1, kind="stable")
     odds, lower, upper = (np.take_along_axis(part, order, axis=1) for part in (odds, lower, upper))
     # In far tails some families' quantiles fail, and give ends between which the mass cannot lie.
@@ -130,9 +122,7 @@ def _shortest(distribution: Distribution, mass: float) -> tuple[Array, Array, Ar
         part = distribution.rows(owner[brackets])
         return imbalance(part, *ends(part, points))
 
-    _, roots = find_roots(
-        at_odds, odds[owner, place], odds[owner, place + 1], signs[owner, place], signs[owner, place + 1]
-    )
+    _, roots = find_roots(at_odds, *odds[owner, [place, place + 1]], *signs[owner, [place, place + 1]])
     # Widths that differ only by rounding are told apart by a slight preference for roots, then for the middle.
     handicap = 1 + 1e-9 + 1e-11 * np.where(np.isinf(odds), 2, np.minimum(np.abs(odds), 3))
     if len(owner):
@@ -161,9 +151,8 @@ def _share_plateau(distribution: Distribution, outer: Array, core: Array, mass: 
         if high - low <= 1e-12 * mass:
             continue
         taken = share * (high - low)
-        from_start = start in core[:, 1] or (
-            stop not in core[:, 0] and start == distribution.lower[0] and len(outer) > 1
-        )
+        at_the_end = start == distribution.lower[0] and len(outer) > 1
+        from_start = start in core[:, 1] or (stop not in core[:, 0] and at_the_end)
         first = low if from_start else high - taken if stop in core[:, 0] else (low + high - taken) / 2
         piece = np.clip(distribution.quantile(np.array([[first, first + taken]]))[0], start, stop)
         pieces.append([start if from_start else piece[0], stop if stop in core[:, 0] and not from_start else piece[1]])
@@ -231,5 +220,5 @@ def _likely_range(mesh: Mesh, mass: float, runs: bool) -> tuple[float, float]:
     return max(first, whole.lower[0]), min(last, whole.upper[0])
 
 
-def _first_highest(masses: Array) -> int:
-    return int((masses >= masses.max() * (1 - 1e-13)).argmax())
+def _first_likeliest(atoms: Atoms) -> float:
+    return float(atoms.values[(atoms.probabilities >= atoms.probabilities.max() * (1 - 1e-13)).argmax()])

@@ -34,12 +34,7 @@ class Density:
     """
 
     def __init__(
-        self,
-        log_density: Callable[[Any], Any],
-        *,
-        lower: float | None = None,
-        upper: float | None = None,
-        near: Any = (),
+        self, log_density: Callable[..., Any], *, lower: float | None = None, upper: float | None = None, near: Any = ()
     ) -> None:
         if not callable(log_density):
             raise DecisionError("Density takes a function, the log of the density, such as lambda x: -x**2 / 2.")
@@ -70,9 +65,7 @@ def read_density(density: Density) -> Tabulated:
         if (values > -np.inf).any() or (at_mentioned > -np.inf).any():
             break
     _check_undefined(function, grid, values)
-
-    def log_density(rows: Array, x: Array) -> Array:
-        return function(x)
+    log_density = lambda rows, x: function(x)
 
     def landmarks(grid: Array, values: Array) -> Array:
         # A mentioned number joins the grid only as a spike, so that the others leave no trace in the result.
@@ -157,9 +150,8 @@ def _as_end(value: Any, default: float, name: str) -> float:
 def _search_grid(lower: float, upper: float, per_decade: int) -> Array:
     """Points at every order of magnitude from 0 and from each finite end; closest at those that states often have."""
     powers = np.r_[np.arange(-30, -10, 0.25), np.arange(-10, 14, 1 / per_decade), np.arange(14, 30, 0.25)]
-    steps = np.r_[
-        10.0**powers, np.outer(10.0 ** np.arange(-11, 13), np.arange(10, 100 if per_decade > 1 else 0)).ravel()
-    ]
+    round_numbers = np.outer(10.0 ** np.arange(-11, 13), np.arange(10, 100 if per_decade > 1 else 0))
+    steps = np.r_[10.0**powers, round_numbers.ravel()]
     points = [np.zeros(1), steps, -steps, lower + steps[::4], upper - steps[::4]]
     if np.isfinite(upper - lower):
         points.append(np.linspace(lower, upper, 16 * per_decade))

@@ -17,6 +17,9 @@ _TAIL = np.array([0.25, 0.6, 1, 1.5, 2.5, 4.5, 9, 25, 100, 1e3, 1e5, 1e8, 1e14, 
 _END = np.array([1e-1, 1e-2, 1e-4, 1e-7, 1e-10, 1e-14, 1e-22, 1e-40, 1e-80, 1e-130])
 _DISCRETE_TAIL = 2.0 ** np.arange(-1, 50)
 _LEAST_LOG_DENSITY = -700.0
+# Less mass than this is far into a tail, where inf and NaN are put down to overflow in the integrand's formula.
+NEGLIGIBLE_MASS = 1e-13
+_MERGES = 10
 # A sum of fewer terms than this is always taken term by term, as a rule of sixteen nodes would have negative weights.
 _FEW_TERMS = 256
 
@@ -31,6 +34,7 @@ class Frame:
         span: The width of that bulk.
         first: Where the panels start. The mass beyond is extrapolated.
         last: Where they stop.
+        trimmed: Whether the tails were cut off, so that nothing is to be extrapolated.
     """
 
     distribution: Distribution
@@ -38,12 +42,12 @@ class Frame:
     span: Array
     first: Array
     last: Array
+    trimmed: bool = False
 
     def rows(self, rows: Array) -> Frame:
         """The frame of some of the problems."""
-        return Frame(
-            self.distribution.rows(rows), self.center[rows], self.span[rows], self.first[rows], self.last[rows]
-        )
+        places = (self.center[rows], self.span[rows], self.first[rows], self.last[rows])
+        return Frame(self.distribution.rows(rows), *places, self.trimmed)
 
     def tail_anchor(self, side: int) -> Array:
         """What distances are measured from in the lower (0) or upper (-1) tail."""
@@ -117,11 +121,9 @@ class Mesh:
         distances = np.where(fading, (edges - frame.center[:, None]) / frame.span[:, None], 0.0)
         first = np.where(distances < -1e7, edges, np.inf).min(axis=1)
         last = np.where(distances > 1e7, edges, -np.inf).max(axis=1)
-        frame = replace(
-            frame,
-            first=np.where(np.isfinite(first) & np.isinf(distribution.lower), first, frame.first),
-            last=np.where(np.isfinite(last) & np.isinf(distribution.upper), last, frame.last),
-        )
+        first = np.where(np.isfinite(first) & np.isinf(distribution.lower), first, frame.first)
+        last = np.where(np.isfinite(last) & np.isinf(distribution.upper), last, frame.last)
+        frame = replace(frame, first=first, last=last)
         edges = np.clip(edges, frame.first[:, None], frame.last[:, None])
         alive |= (edges >= landmarks.min(axis=1, keepdims=True)) & (edges <= landmarks.max(axis=1, keepdims=True))
         after_first = np.logical_or.accumulate(alive, axis=1)[:, 1:]
@@ -171,7 +173,8 @@ class Mesh:
 
     def within(self, reach: Array) -> Mesh:
         """The panels that overlap a stretch (problems, 2)."""
-        return self.take((self.right > reach[self.owner, 0]) & (self.left < reach[self.owner, 1]))
+        part = self.take((self.right > reach[self.owner, 0]) & (self.left < reach[self.owner, 1]))
+        return replace(part, frame=replace(self.frame, trimmed=True))
 
     def rows(self, rows: Array) -> Mesh:
         """The whole mesh of some of the problems, which may repeat."""
@@ -196,9 +199,7 @@ class Mesh:
         """The pieces that cuts at `points` make of `panels`, and the panel that each came from."""
         cut = np.unique(panels)
         points = np.ceil(points) if self.frame.distribution.discrete else points
-        edges = np.concatenate(
-            [np.clip(points, self.left[panels], self.right[panels]), self.left[cut], self.right[cut]]
-        )
+        edges = np.r_[np.clip(points, self.left[panels], self.right[panels]), self.left[cut], self.right[cut]]
         source = np.concatenate([panels, cut, cut])
         order = np.lexsort((edges, source))
         edges, source = edges[order], source[order]
@@ -219,6 +220,20 @@ class Mesh:
         pieces = np.where(self.divisible, np.ceil(self.masses / most - 1e-9), 1)
         return self.cut(*self.even_cuts(np.maximum(pieces, 1).astype(np.intp)))
 
+    def merged(self, tolerance: float, *, even: bool = False) -> Mesh:
+        """The whole mesh, with neighbours joined while one panel resolves the density to that share of its mass."""
+        mesh = self
+        for turn in range(_MERGES):
+            (first,) = np.nonzero((np.diff(mesh.owner) == 0) & (np.arange(len(mesh.owner) - 1) % 2 == turn % 2))
+            both = mesh.frame.panels(mesh.owner[first], mesh.left[first], mesh.right[first + 1], even=even)
+            masses, errors = mesh.masses[first] + mesh.masses[first + 1], np.abs(both.rules[:, 1:].sum(axis=2))
+            good = np.abs(both.masses - masses) < 1e-10 * masses + NEGLIGIBLE_MASS
+            good &= errors.sum(axis=1) < tolerance * (masses + 1e-3)
+            kept = np.ones(len(mesh.owner), dtype=bool)
+            kept[first[good]] = kept[first[good] + 1] = False
+            mesh = Mesh.join([mesh.take(kept), both.take(good)])[0]
+        return mesh
+
     def locate(self, owner: Array, values: Array, keys: Array) -> Array:
         """For each value, the last panel of its problem whose rising `keys` are at most it; else the first panel."""
         low, high = self.starts[owner], self.starts[owner + 1]
@@ -228,9 +243,9 @@ class Mesh:
             low, high = np.where(passed, middle, low), np.where(passed, high, np.maximum(middle, low + 1))
         return low
 
-    def table(self, values: Array, fill: Array | float, width: int | None = None) -> Array:
-        """Values of shape (panels, m) as (problems, width * m), with `fill` after each problem's last panel."""
-        table = np.empty((self.size, width or np.diff(self.starts).max(), values.shape[1]))
+    def table(self, values: Array, fill: Array | float) -> Array:
+        """Values of shape (panels, m) as (problems, most panels * m), with `fill` after each problem's last panel."""
+        table = np.empty((self.size, np.diff(self.starts).max(), values.shape[1]))
         table[:] = np.reshape(fill, (-1, 1, 1))
         table[self.owner, np.arange(len(self.owner)) - self.starts[self.owner]] = values
         return table.reshape(self.size, -1)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from scipy.special import expit
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
@@ -15,8 +16,8 @@ from decisolve.posteriors.distributions.scipy_families import Classic
 from decisolve.posteriors.distributions.tabulated import Tabulated
 
 
-def _expit(logits: Array) -> Array:
-    return np.exp(-np.logaddexp(0.0, -logits))
+def _beta_binomial(total_count: Array, concentration1: Array, concentration0: Array) -> dict[str, Any]:
+    return {"n": total_count, "a": concentration1, "b": concentration0}
 
 
 def _gamma_poisson(concentration: Array, rate: Array) -> dict[str, Any]:
@@ -25,18 +26,11 @@ def _gamma_poisson(concentration: Array, rate: Array) -> dict[str, Any]:
 
 # SciPy's twin of a family has quantiles, and needs no compiling. Each function's arguments name NumPyro's parameters.
 _TWINS: dict[str, tuple[str, Callable[..., dict[str, Any]]]] = {
-    "BernoulliLogits": ("bernoulli", lambda logits: {"p": _expit(logits)}),
+    "BernoulliLogits": ("bernoulli", lambda logits: {"p": expit(logits)}),
     "BernoulliProbs": ("bernoulli", lambda probs: {"p": probs}),
     "Beta": ("beta", lambda concentration1, concentration0: {"a": concentration1, "b": concentration0}),
-    "BetaBinomial": (
-        "betabinom",
-        lambda total_count, concentration1, concentration0: {
-            "n": total_count,
-            "a": concentration1,
-            "b": concentration0,
-        },
-    ),
-    "BinomialLogits": ("binom", lambda total_count, logits: {"n": total_count, "p": _expit(logits)}),
+    "BetaBinomial": ("betabinom", _beta_binomial),
+    "BinomialLogits": ("binom", lambda total_count, logits: {"n": total_count, "p": expit(logits)}),
     "BinomialProbs": ("binom", lambda total_count, probs: {"n": total_count, "p": probs}),
     "Cauchy": ("cauchy", lambda loc, scale: {"loc": loc, "scale": scale}),
     "Chi2": ("chi2", lambda df: {"df": df}),
@@ -120,10 +114,8 @@ class _Other(Distribution):
         super().__init__(self._shape, np.asarray(lower), np.asarray(upper), discrete=bool(given.is_discrete))
 
     def tabulated(self) -> Tabulated:
-        return Tabulated(
-            lambda rows, x: self.rows(rows).log_density(x), self.landmarks(), self.lower, self.upper, self._shape,
-            discrete=self.discrete,
-        )  # fmt: skip
+        log_density = lambda rows, x: self.rows(rows).log_density(x)
+        return Tabulated(log_density, self.landmarks(), self.lower, self.upper, self._shape, discrete=self.discrete)
 
     def landmarks(self) -> Array:
         mixed = getattr(self._given, "component_distributions", None)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
 from decisolve.posteriors.distributions.distribution import Distribution
-from decisolve.posteriors.distributions.mesh import Mesh
+from decisolve.posteriors.distributions.mesh import NEGLIGIBLE_MASS, Mesh
 from decisolve.posteriors.distributions.panels import ORDER, remainder
 from decisolve.posteriors.distributions.roots import find_roots, roundest
 
@@ -19,9 +20,7 @@ from decisolve.posteriors.distributions.roots import find_roots, roundest
 Integrand = Callable[[Array, Array], Array]
 
 # The error allowed to one panel, relative to the size and to the spread of the integrand.
-_TOLERANCE = 2e-11
-# Less mass than this is far into a tail, where inf and NaN are put down to overflow in the integrand's formula.
-NEGLIGIBLE_MASS = 1e-13
+TOLERANCE = 2e-11
 # A density times the span of the bulk that is less than this is too faint for a pole there to count.
 _FAINT = 1e-11
 # No cost is this large: an integrand that grows past it is on its way to overflow.
@@ -43,14 +42,12 @@ class Integral:
         error: An estimate of its absolute error, which is usually far too cautious.
         diverges: Whether the tail's share does not die away, or overflows before it does.
         pole: A state, within the support or at its end, towards which it seemed to diverge; else NaN.
-        refined: Whether the mesh had to be cut.
     """
 
     value: Array
     error: Array
     diverges: Array
     pole: Array
-    refined: Array
     _parts: list[tuple[Mesh, Array, Array]]
 
     @cached_property
@@ -72,10 +69,9 @@ def resolve(distribution: Distribution, landmarks: Array) -> Mesh:
     """A mesh that resolves a density, which need not be normalised."""
     mesh = Mesh.around(distribution, landmarks)
     if np.isfinite(mesh.masses).all() and (mesh.total(mesh.masses) > 0).all():
-        with np.errstate(all="ignore"):
-            integral = _Integration(mesh, lambda rows, x: np.ones(x.shape), None, centered=False).run()
+        integral = _Integration(mesh, lambda rows, x: np.ones(x.shape), None, centered=False).run()
         if not integral.diverges.any():
-            return integral.panels[0] if integral.refined.any() else mesh
+            return integral.panels[0] if len(integral._parts) > 1 else mesh
     raise DecisionError(
         "The density has infinite mass: it does not fall off fast enough towards an end of its range. "
         "Give it lower and upper bounds, or a proper prior, and check that it is a log density."
@@ -99,15 +95,14 @@ def mesh_of(distribution: Distribution) -> Mesh:
 
 
 def integrate(
-    mesh: Mesh, integrand: Integrand, switches: Integrand | None = None, scale: Array | float = 0.0
+    mesh: Mesh, function: Integrand, switches: Integrand | None = None, scale: Any = 0.0, tolerance: float = TOLERANCE
 ) -> Integral:
-    """The mean of `integrand` over each problem of a whole mesh, which is cut until each panel's error is small.
+    """The mean of `function` over each problem of a whole mesh, which is cut until each panel's error is small.
 
     Panels are also cut wherever one of the `switches` changes sign. Without them, kinks and jumps are closed in on.
     Errors are measured against the integrand's own size, or against `scale` if that is greater.
     """
-    with np.errstate(all="ignore"):
-        return _Integration(mesh, integrand, switches, centered=True).run(scale)
+    return _Integration(mesh, function, switches, centered=True).run(scale, tolerance)
 
 
 class _Integration:
@@ -119,32 +114,32 @@ class _Integration:
         self.diverges, self.pole = np.zeros(mesh.size, dtype=bool), np.full(mesh.size, np.nan)
         self.allowance = np.full(mesh.size, np.clip(_MAX_PANELS_IN_ALL // mesh.size, 2**9, _MAX_PANELS), dtype=float)
 
-    def run(self, scale: Array | float = 0.0) -> Integral:
+    @np.errstate(all="ignore")
+    def run(self, scale: Array | float = 0.0, tolerance: float = TOLERANCE) -> Integral:
         mesh, parts = self.whole, []
         source, inherited = np.arange(len(mesh.owner)), np.full(len(mesh.owner), np.inf)
-        refined = np.zeros(mesh.size, dtype=bool)
         for turn in range(_MAX_ROUNDS + 1):
             raw = np.asarray(self.integrand(mesh.owner, mesh.nodes), dtype=np.float64)
             values = self._finite_part(mesh, raw)
             sizes = np.einsum("pn,pn->p", mesh.weights, np.abs(values))
             if turn == 0:
                 first_size, outermost = mesh.total(sizes), sizes[mesh.starts[:-1]] + sizes[mesh.starts[1:] - 1]
-                if values is not raw or (outermost > 1e-30 * first_size).any():
+                if values is not raw or ((outermost > 1e-30 * first_size).any() and not mesh.frame.trimmed):
                     self._follow_tails(raw, first_size)
                 self._heed_barriers(raw)
                 self._heed_ends(raw)
                 first = mesh.total(np.einsum("pn,pn->p", mesh.weights, values))
-                allowed = _TOLERANCE * np.maximum(_scale(mesh, values, first), scale)
+                allowed = tolerance * np.maximum(_scale(mesh, values, first), scale)
                 # Measuring from a first estimate of the mean keeps an added constant out of the error.
                 origin = first / mesh.total(mesh.masses) * self.centered
             else:
                 # A narrow bump that the first nodes missed sets the scale once it is found.
-                allowed = np.fmax(allowed, 1e-2 * _TOLERANCE * np.abs(self.value))
+                allowed = np.fmax(allowed, 1e-2 * tolerance * np.abs(self.value))
             centered = values - origin[mesh.owner, None]
             sums = np.einsum("prn,pn->pr", mesh.rules, centered)
             errors = np.abs(sums[:, 1]) + np.abs(sums[:, 2])
-            rounding = np.clip(1e4 * mesh.grain**2, 1e-13, 1e-4)
-            rough = errors > np.maximum(allowed[mesh.owner], rounding * sizes)
+            rounding = np.clip(1e4 * mesh.grain**2, 1e-13, 1e-4) * (sizes + np.abs(origin[mesh.owner]) * mesh.masses)
+            rough = errors > np.maximum(allowed[mesh.owner], rounding)
             roughness = np.full(len(errors), np.inf)
             if rough.any():
                 # A kink or a jump spoils one piece of a panel. If all are as rough as it was, that is rounding error.
@@ -160,13 +155,12 @@ class _Integration:
             self.mass += mesh.total(mesh.masses * kept)
             if not len(panels):
                 break
-            refined[mesh.owner[panels]] = True
             mesh, source = mesh.pieces(panels, points)
             inherited = roughness[source]
             self.allowance -= np.bincount(mesh.owner, minlength=mesh.size)
         self._note_poles(mesh, errors * kept, first_size)
         value = np.where(self.infinite == 0, origin + self.value / self.mass, self.infinite)
-        return Integral(value, self.error / self.mass, self.diverges, self.pole, refined, parts)
+        return Integral(value, self.error / self.mass, self.diverges, self.pole, parts)
 
     def _note_poles(self, mesh: Mesh, errors: Array, size: Array) -> None:
         """Cutting has closed in on a point, and a sliver there still holds a good share of the doubt: a pole."""
@@ -192,39 +186,37 @@ class _Integration:
 
     def _follow_tails(self, raw: Array, size: Array) -> None:
         """Extrapolate past the outermost nodes at which both the density and the integrand are in range."""
-        mesh = self.whole
+        mesh, distribution = self.whole, self.whole.frame.distribution
         raw, nodes, density, weights = raw.ravel(), mesh.nodes.ravel(), mesh.density.ravel(), mesh.weights.ravel()
         (usable,) = np.nonzero(np.isfinite(raw) & (weights > 0))
         if not len(usable):
             return
         bounds = np.searchsorted(usable, mesh.starts * ORDER)
-        for side, place, inwards in ((0, bounds[:-1], 1), (-1, bounds[1:] - 1, -1)):
+        for side, end, inwards in ((0, distribution.lower, 1), (-1, distribution.upper, -1)):
+            place = bounds[1:] - 1 if side else bounds[:-1]
             outer, inner, check = (usable.take(place + steps * inwards, mode="clip") for steps in (0, 3, 12))
             at_limit = outer == (mesh.starts[1:] * ORDER - 1 if side else mesh.starts[:-1] * ORDER)
             overflows = ~at_limit & ~np.isfinite(raw.take(outer - inwards, mode="clip"))
             # Otherwise the density stops short, and nothing lies beyond.
             goes_on = (at_limit | overflows | (weights[outer] < _UNDERFLOWING)) & (np.diff(bounds) > 3)
-            if mesh.frame.distribution.discrete:
-                goes_on &= np.isinf(mesh.frame.distribution.upper if side else mesh.frame.distribution.lower)
+            goes_on &= np.isinf(end) | (not distribution.discrete)
             anchor = mesh.frame.tail_anchor(side)
             distances = np.abs(nodes[outer] - anchor), np.abs(nodes[inner] - anchor)
-            beyond = remainder(raw[outer] * density[outer], raw[inner] * density[inner], *distances)
+            last = raw[outer] * density[outer]
+            beyond = remainder(last, raw[inner] * density[inner], *distances)
             huge = (np.abs(raw[outer]) > HUGE) & (np.abs(raw[outer]) > np.abs(raw[inner]))
-            matters = np.abs(raw[outer]) * density[outer] * distances[0] > 1e-9 * size
+            matters = np.abs(last) * distances[0] > 1e-9 * size
             diverges = goes_on & ~np.isfinite(beyond) & (huge | (matters & (self.infinite == 0)))
             self.diverges |= diverges
-            end = mesh.frame.distribution.upper if side else mesh.frame.distribution.lower
             self.pole = np.where(diverges & np.isfinite(end), end, self.pole)
             self.infinite += np.where(diverges, raw[outer] * np.inf, 0.0)
             # The outermost weight of a continuous mesh already holds the mass beyond it.
-            held = remainder(density[outer], density[inner], *distances) * (not mesh.frame.distribution.discrete)
+            held = remainder(density[outer], density[inner], *distances) * (not distribution.discrete)
             extra = beyond - np.where(at_limit, raw[outer] * held, 0.0)
             extra = np.where(goes_on & np.isfinite(extra), extra, 0.0)
             self.value += np.where(at_limit, extra, 0.0)
             # A true power law gives the same remainder through any two nodes.
-            other = remainder(
-                raw[outer] * density[outer], raw[check] * density[check], distances[0], np.abs(nodes[check] - anchor)
-            )
+            other = remainder(last, raw[check] * density[check], distances[0], np.abs(nodes[check] - anchor))
             self.error += np.fmin(np.abs(extra), np.where(at_limit, 10 * np.abs(other - beyond), np.inf))
 
     def _heed_barriers(self, raw: Array) -> None:
@@ -245,25 +237,24 @@ class _Integration:
         mesh, distribution = self.whole, self.whole.frame.distribution
         if self.switches is None or distribution.discrete:
             return
-        for side, end, panels in (
-            (0, distribution.lower, mesh.starts[:-1]),
-            (-1, distribution.upper, mesh.starts[1:] - 1),
-        ):
+        for side, end in ((0, distribution.lower), (-1, distribution.upper)):
+            panels = (mesh.starts[1:] if side else mesh.starts[:-1]) + side
             (rows,) = np.nonzero((mesh.weights[panels, side] > 1e-9) & np.isfinite(end))
             if len(rows):
                 outer = panels[rows], side
-                points = np.c_[np.nextafter(end[rows], mesh.nodes[outer]), mesh.nodes[outer]]
-                crossed = (np.abs(np.diff(np.sign(self.switches(rows, points)))) > 0).any(axis=(0, 2))
-                jump = (self.integrand(rows, points)[:, 0] - raw[outer]) * mesh.weights[outer]
-                jump = np.where(crossed & np.isfinite(jump), jump, 0.0)
-                self.value[rows] += np.maximum(jump, 0.0)
-                self.error[rows] += np.maximum(jump, 0.0)
+                # Even the gap between a pole and the next float can hold much mass, so the end itself is tried too.
+                points = np.c_[end[rows], np.nextafter(end[rows], mesh.nodes[outer]), mesh.nodes[outer]]
+                signs = np.sign(self.switches(rows, points))
+                crossed = ((signs != signs[..., 2:]) & ((signs != 0) | [False, True, True])).any(axis=0)
+                jumps = (self.integrand(rows, points) - raw[outer][:, None]) * mesh.weights[outer][:, None]
+                jumps = np.where(crossed & np.isfinite(jumps), jumps, 0.0)
+                self.value[rows] += jumps.max(axis=1)
+                self.error[rows] += np.ptp(jumps, axis=1)
 
     def _cuts(self, mesh: Mesh, rough: Array, open_: Array) -> tuple[Array, Array]:
         """Where to cut the `open_` panels: at the roots of the switches, or else into four if they are rough."""
-        panels, points = np.zeros(0, dtype=np.intp), np.zeros(0)
-        if self.switches is not None:
-            panels, points = self._roots(self.switches, mesh, rough, open_)
+        none = np.zeros(0, dtype=np.intp), np.zeros(0)
+        panels, points = none if self.switches is None else self._roots(self.switches, mesh, rough, open_)
         quartered = rough & open_
         quartered[panels] = False
         if not quartered.any():
@@ -274,7 +265,7 @@ class _Integration:
     def _roots(self, switches: Integrand, mesh: Mesh, rough: Array, open_: Array) -> tuple[Array, Array]:
         levels = switches(mesh.owner, mesh.nodes)
         # Only a switch that comes near to 0 in a panel, for how much it varies there, is looked at closely.
-        mean, square = levels @ _EVEN, levels**2 @ _EVEN
+        mean, square = levels @ _EVEN, np.einsum("mpn,mpn->mp", levels, levels) / ORDER
         open_ = open_ & (mesh.right - mesh.left > 1e-13 * np.minimum(mesh.frame.span[mesh.owner], np.abs(mesh.left)))
         which, panels = np.nonzero(open_ & (square > 0) & ~(0.94 * square < mean**2))
         if not len(panels):

@@ -198,9 +198,8 @@ def _check_support(distribution: Distribution, name: str, placed: bool) -> None:
         raise DecisionError(f"The parameters of {name} are empty. Give one number, or one for each problem.")
     invalid = ~(distribution.lower <= distribution.upper)
     if invalid.any() or not placed:
-        where = (
-            f" in {distribution.batch.describe(int(invalid.argmax()))}" if invalid.sum() and invalid.size > 1 else ""
-        )
+        first = int(invalid.argmax())
+        where = f" in {distribution.batch.describe(first)}" if invalid.any() and invalid.size > 1 else ""
         raise DecisionError(
             f"The distribution {name} has invalid parameters{where}. Check that they are finite and within their "
             "ranges: a scale must be positive, and a probability between 0 and 1."
