@@ -222,3 +222,12 @@ def test_entries_are_solved_where_a_function_of_the_state_is_infinite_or_undefin
     assert weighted.risk == pytest.approx(ds.bayes_action(capped, shifted[kept], ds.Reals(2)).risk)
     with pytest.raises(ds.DecisionError, match=r"NaN.*entry 0"):
         ds.bayes_action(capped, shifted, ds.Reals(2))
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e-3, 1e9])
+def test_two_linked_bids_in_other_units_than_the_rivals(unit):
+    rivals = np.random.default_rng(4).normal(5, 1, (60, 2))
+    loss = lambda a, x: np.where(a / unit >= x, a / unit - 8, 0.0).sum(-1) - 2.0 * (a / unit >= x).all(-1)
+    bids = np.stack(np.meshgrid(*rivals.T), axis=-1).reshape(-1, 1, 2) * (1 + 1e-15) * unit
+    decision = ds.bayes_action(loss, rivals, ds.Reals(2, lower=0))
+    assert decision.certified and decision.risk == pytest.approx(loss(bids, rivals).mean(axis=1).min(), abs=1e-5)

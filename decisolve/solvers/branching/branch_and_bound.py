@@ -9,15 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from decisolve.arrays import Array, leaves
+from decisolve.arrays import Array
 from decisolve.constraints.feasible import FeasibleSet, feasible_sets
-from decisolve.losses.analysis.ranges import Range, step_ranges
 from decisolve.losses.analysis.widths import with_proper_widths
-from decisolve.losses.graph import ACTION
 from decisolve.solvers.branching.bounding import Estimates, estimate, lower_bounds
 from decisolve.solvers.branching.boxes import Boxes, Grid
 from decisolve.solvers.branching.budget import Budget
 from decisolve.solvers.branching.escape import refuse_endless_descent, refuse_pole
+from decisolve.solvers.branching.plateau import assess_warily, is_level
 from decisolve.solvers.failures import no_finite_risk, no_minimum
 from decisolve.solvers.kernels.runners import runner_for
 from decisolve.solvers.objective import Objective
@@ -88,20 +87,13 @@ def _brought_nearer(found: Solution, objective: Objective, region: Region, tol: 
     if not len(rows):
         return found
     own = objective.rows(rows)
-    absorbed = (
-        (distance[rows] > 1e14) & (np.ptp(own.losses(found.action[rows]), axis=1) == 0) & _reads_varied_states(own)
-    )
+    absorbed = (distance[rows] > 1e14) & is_level(own, found.action[rows])
     lower, upper = (np.clip(end, -_NEAR * reach, _NEAR * reach)[rows] for end in (region.lower, region.upper))
     nearer = branch_and_bound(own, Region(region.space, lower, upper), tol)
     moved = absorbed | (nearer.risk <= found.risk[rows] + tol * nearer.spread)
     rows, nearer = rows[moved], nearer.rows(moved)
     found.risk[rows], found.lower_bound[rows] = np.inf, np.where(absorbed[moved], -np.inf, found.lower_bound[rows])
     return found.improved(rows, replace(nearer, lower_bound=found.lower_bound[rows]))
-
-
-def _reads_varied_states(objective: Objective) -> bool:
-    draws = leaves(objective.states)[0]
-    return any(objective.traced.graph.on_state) and bool((draws != draws[:, :1]).any())
 
 
 class _Search:
@@ -225,16 +217,8 @@ class _Search:
             raise no_minimum(self.action[row].reshape(self.shape))
 
     def _assess(self) -> tuple[Array, Array]:
-        actions = self.action.reshape(-1, *self.shape)
-        risk, spread = self.objective.assess(actions, self.region)
-        # On a plateau the spread is how the risk varies nearby, and "nearby" may be vast in the action's units.
-        if self.shape and np.ptp(self.objective.losses(actions)) == 0 and _reads_varied_states(self.objective):
-            loss = self.objective.traced
-            box = Range(*(end.reshape(*self.shape, 1, 1) for end in (self.lower, self.upper)))
-            inputs = loss.inputs(self.objective.states, self.objective.params) | {ACTION: box}
-            least = step_ranges(loss.graph, inputs, 2)[loss.graph.outputs[0]].lo + np.zeros((1, self.objective.count))
-            spread = np.fmin(spread, np.maximum(risk - self.objective.mean(least), 0.0))
-        return risk, spread
+        bounds = (end.reshape(-1, *self.shape) for end in (self.lower, self.upper))
+        return assess_warily(self.objective, self.action.reshape(-1, *self.shape), Region(self.region.space, *bounds))
 
     def _finish(self, boxes: Boxes) -> Solution:
         for row in np.flatnonzero(self.risk == np.inf)[:1]:

@@ -13,6 +13,7 @@ from decisolve.arrays import Array, leaves
 from decisolve.losses.loss import PIECE
 from decisolve.solvers.branching.boxes import TINY
 from decisolve.solvers.branching.branch_and_bound import HeadStart, branch_and_bound
+from decisolve.solvers.branching.plateau import assess_warily
 from decisolve.solvers.chords.bounds import Bounded, Bounder
 from decisolve.solvers.chords.bowl import convex_share, likely_convex_share, tangent_bound
 from decisolve.solvers.chords.cells import Cells, cut
@@ -84,13 +85,13 @@ class _Search:
         action = self.best.actions
         if (np.isfinite(self.best.risk) & (self.bound > -np.inf)).any() and not self.is_polished:
             action = polish(self.objective, self.region, action, None)
-        risk, spread = self.objective.assess(action, self.region)
+        risk, spread = assess_warily(self.objective, action, self.region)
         risk, bound = np.where(np.isfinite(risk), risk, np.inf), np.fmin(self.bound, risk)
         # A far cell that is nearly as good as the best may hide a risk that fades without a minimum.
         far_is_worse = (self.far_bound > risk + self.tol * spread) | (self.far_bound == np.inf)
         lo, hi = (self._placed(self.near[:, end]).T for end in (0, -1))
-        # A box that rounding has flattened held no cell.
-        closed = (bound > -np.inf) & ((lo < hi) | (self.lower == self.upper).T).all(axis=1)
+        # A box that rounding has flattened held no cell. One closed with too wide a margin is searched again.
+        closed = (risk - bound <= self.tol * spread) & ((lo < hi) | (self.lower == self.upper).T).all(axis=1)
         lo, near_bound = np.where(closed[:, None], lo, np.inf), np.where(closed, bound, np.inf)
         solution = Solution(action, risk, np.where(far_is_worse, bound, -np.inf), spread, _METHOD)
         return solution, HeadStart(action.reshape(self.size, -1), risk, lo, hi, near_bound)
@@ -106,7 +107,7 @@ class _Search:
                 bound = np.where((cells.hi - cells.lo <= 1).all(axis=0), np.fmin.reduce(cells.risks), bound)
             if round_ in (0, 3) or (bound >= (self.best.risk - margin)[problem]).all():
                 share = 0.7 if self.shape else 0.3
-                margin = share * self.tol * self.objective.spread(self.best.actions, self.region)
+                margin = share * self.tol * assess_warily(self.objective, self.best.actions, self.region)[1]
             is_open = ~(bound >= (self.best.risk - margin)[problem])
 
             hopeless = self.best.unbounded | (np.bincount(problem, is_open, self.size) > MAX_OPEN[self.sides])
