@@ -280,3 +280,12 @@ def test_the_value_of_a_large_count_matches_the_sum_over_its_values():
     gains = stats.betabinom.pmf(y, n, 3, 7) @ np.maximum((3 + y) / (10 + n) - 0.3, 0)
     problem = ds.Problem(lambda a, p: a * (0.3 - p), lambda p: stats.binom(n, p), [0, 1])
     assert problem.evsi(stats.beta(3, 7)) == pytest.approx(gains, rel=1e-8)
+
+
+def test_vague_conjugate_priors_whose_quantiles_leave_floating_point():
+    mean = lambda sampling, prior, y, n=None: ds.Problem(lambda a, t: (a - t) ** 2, sampling, n=n).bayes_rule(prior)(y)
+    gamma, ones = stats.gamma(0.001, scale=1000), np.ones(6)
+    assert mean(stats.poisson, gamma, [0, 3]) == pytest.approx(np.array([0.001, 3.001]) / 1.001)
+    assert mean(lambda precision: stats.norm(0, precision**-0.5), gamma, ones, 6) == pytest.approx(1)
+    inverse = stats.invgamma(0.001, scale=0.001)
+    assert mean(lambda variance: stats.norm(0, variance**0.5), inverse, ones, 6) == pytest.approx(3.001 / 2.001)

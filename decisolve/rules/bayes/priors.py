@@ -29,6 +29,8 @@ _PRIOR_DEPTH = 700.0
 _TAILS = np.array([[1e-16, 1e-9, 1e-5, 1e-3]])
 # Beyond those, quantiles are unreliable. Steps grow, or close in on an end, by these factors instead.
 _LEAPS = 2.0 ** (2 ** np.arange(7, -1, -1))
+# No model is evaluated at a theta larger than this, lest it overflow.
+_FAR = 1e60
 # A multivariate prior is replaced by this many draws; fewer will do if they are quasi-random, in a plane.
 _DRAWS, _FEW_DRAWS = 2**15, 2**13
 
@@ -77,20 +79,21 @@ class Continuous:
 
     def __init__(self, law: Distribution) -> None:
         self.law = law
-        middle = law.quantile(np.linspace(0, 1, 66)[None, 1:-1])[0]
+        # Even the middle of a vague prior can underflow or overflow.
+        self.ends = (
+            max(np.nextafter(law.lower[0], np.inf), law.lower[0] + 1e-290, -_FAR),
+            min(np.nextafter(law.upper[0], -np.inf), law.upper[0] - 1e-290, _FAR),
+        )
+        middle = np.clip(law.quantile(np.linspace(0, 1, 66)[None, 1:-1])[0], *self.ends)
         self.thetas = Thetas(middle[np.argsort(np.abs(np.arange(64) - 31.5), kind="stable")])
 
     def reach(self, model: Model) -> Thetas:
         """Rising thetas that cover the prior as far out as `model` can be evaluated without overflow."""
-        law, inner = self.law, self.thetas.array[:2]
-        ends = (
-            max(np.nextafter(law.lower[0], np.inf), law.lower[0] + 1e-290, -1e60),
-            min(np.nextafter(law.upper[0], -np.inf), law.upper[0] - 1e-290, 1e60),
-        )
+        law, inner, ends = self.law, self.thetas.array[:2], self.ends
         sides = []
         for end, tail in zip(ends, (law.quantile(_TAILS)[0], law.upper_quantile(_TAILS)[0])):
-            tail = tail[np.isfinite(tail)]
-            far = inner[0] + (tail[0] - inner[0]) * _LEAPS if abs(end) == 1e60 else end + (tail[0] - end) / _LEAPS
+            tail = np.clip(tail[~np.isnan(tail)], *ends)
+            far = inner[0] + (tail[0] - inner[0]) * _LEAPS if abs(end) == _FAR else end + (tail[0] - end) / _LEAPS
             sides.append(np.clip([end, *far, *tail], *ends))
         bulk = np.clip(np.append(self.thetas.array, law.landmarks()[0]), *ends)
         reach = Thetas(np.unique(np.concatenate([bulk, *sides])))
@@ -123,13 +126,15 @@ class Continuous:
         hints = np.column_stack([points[:, :32], points.mean(axis=1), (points.min(axis=1) + points.max(axis=1)) / 2])
         hints = np.clip(hints, first, last)
         grid = np.hstack([np.repeat(reach.array[None], len(points), axis=0), hints])
+        # A vague prior has a pole at 0, and a search that began next to it would never get as far as the mass.
+        floor = 1e-30 * min(1.0, self.law.upper_quantile(_TAILS)[0, 2]) if self.law.lower[0] == 0 else -np.inf
         logs = model.at(reach).likelihoods(points)(slice(None))
         doubtful = np.flatnonzero(~((logs > -np.inf) & (self.law.log_density(reach.array[None]) > -np.inf)).any(axis=1))
         impossible = doubtful[(log_density(doubtful, hints[doubtful]) == -np.inf).all(axis=1)]
         if len(impossible):
             raise Impossible(points[impossible[0]])
         lower, upper = np.repeat(self.law.lower, len(points)), np.repeat(self.law.upper, len(points))
-        return read_densities(log_density, lower, upper, grid)
+        return read_densities(log_density, lower, upper, np.maximum(grid, floor))
 
 
 def _is_defined(model: Model, thetas: Thetas) -> bool:
@@ -152,14 +157,21 @@ class _LogPosterior:
         x = np.broadcast_to(x, (len(rows), x.shape[1]))
         if not x.size:
             return np.zeros(x.shape)
-        logs = self.prior.log_density(x.reshape(1, -1))[0]
-        owners, thetas = np.repeat(rows, x.shape[1]), np.clip(np.nan_to_num(x.ravel()), self.lower, self.upper)
-        step = max(16, 2**20 // self.points.shape[1])
-        with np.errstate(invalid="ignore"):
-            for start in range(0, len(thetas), step):
-                at = slice(start, start + step)
-                logs[at] += self.model.at(Thetas(thetas[at])).log_density(self.points[owners[at], None])[:, 0]
+        owners, flat = np.repeat(rows, x.shape[1]), x.ravel()
+        thetas = np.clip(np.nan_to_num(flat), self.lower, self.upper)
+        with np.errstate(invalid="ignore", over="ignore"):
+            logs = self._likelihood(owners, thetas)
+            if (far := (np.abs(thetas) == _FAR) & (logs > -np.inf)).any():
+                # Further out than the model is evaluated, a likelihood goes on as the power that it has become.
+                power = logs[far] - self._likelihood(owners[far], thetas[far] / np.e)
+                logs[far] += power * np.log(flat[far] / thetas[far])
+            logs += self.prior.log_density(flat[None])[0]
         return np.where(np.isnan(logs), -np.inf, logs).reshape(x.shape)
+
+    def _likelihood(self, owners: Array, thetas: Array) -> Array:
+        step = max(16, 2**20 // self.points.shape[1])
+        part = lambda at: self.model.at(Thetas(thetas[at])).log_density(self.points[owners[at], None])[:, 0]
+        return np.concatenate([part(slice(start, start + step)) for start in range(0, len(thetas), step)])
 
 
 class Posterior(Tabulated):

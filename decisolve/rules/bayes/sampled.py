@@ -49,7 +49,9 @@ def _sampled_posterior_risk(scorer: Scorer, model: Model, rule: BayesOnAtoms, pr
     laws, cost = model.at(prior.thetas), _sampling_cost(rule)
 
     def risks(points: Array, posteriors: Array) -> Array:
-        return weighted(posteriors, scorer.table(rule(points).actions[:, 0], prior.thetas)).sum(axis=1)
+        is_own = rule.prior is prior and rule.model is model
+        actions = rule.scorer.best(prior.thetas, posteriors).action if is_own else rule(points).actions[:, 0]
+        return weighted(posteriors, scorer.table(actions, prior.thetas)).sum(axis=1)
 
     estimate = lambda cost: mean_and_error(prior.map_posteriors(laws, _draw(model, prior, cost)[1], risks))
     value, error = estimate(8 * cost)

@@ -69,20 +69,17 @@ class _Nature:
 
     def __call__(self, action: Array) -> tuple[Thetas, float, float]:
         """The worst theta, the loss there, and the spread of the loss over the grid."""
-        losses = self.scorer.table(action[None], self.grid)[0]
-        values = checked(losses - self.offsets, self.grid)
+        values = self._losses(action, self.grid, self.offsets)
         finite = values[np.isfinite(values)]
         spread = float(np.abs(finite - finite.mean()).mean()) if len(finite) else 0.0
-        if self.box is None:
+        if (box := self.box) is None:
             return self.grid[[values.argmax()]], float(values.max()), spread
-        box = self.box
-
-        def curve(points: Array) -> Array:
-            thetas = box.thetas(points)
-            return checked(self.scorer.table(action[None], thetas)[0] - self.offset(thetas), thetas)
-
+        curve = lambda points: self._losses(action, thetas := box.thetas(points), self.offset(thetas))
         places, heights = peaks(curve, box.axes(), values, values.max(), 1e-13 * spread)
         return box.thetas(places[:1]), float(heights[0]), spread
+
+    def _losses(self, action: Array, thetas: Thetas, offsets: Array) -> Array:
+        return checked(self.scorer.table(action[None], thetas)[0] - offsets, thetas)
 
 
 def _compare(options: Array, nature: _Nature) -> Solution:

@@ -57,7 +57,7 @@ class Nodes:
 
     def halved(self) -> Nodes:
         """Twice as many."""
-        return Nodes(np.union1d(self.edges, _between(self.edges[:-1], self.edges[1:], 2)), self.order)
+        return Nodes(_divided(self.edges, 2), self.order)
 
     def probabilities(self, factor: Factor) -> Array:
         """The probability (count, thetas) that each stands for."""
@@ -91,8 +91,7 @@ class Cells:
 
     def split(self, cells: Array, pieces: int) -> Cells:
         """The same cells, with the bounded ones among `cells` cut into equal pieces."""
-        cells = cells[(cells > 0) & (cells < len(self.edges))]
-        return Cells(np.union1d(self.edges, _between(self.edges[cells - 1], self.edges[cells], pieces)))
+        return Cells(_divided(self.edges, pieces, cells[(cells > 0) & (cells < len(self.edges))] - 1))
 
 
 Axis = Values | Nodes | Cells
@@ -176,15 +175,16 @@ def data_grid(laws: Laws, *, cells: bool, halvings: int = 0) -> Grid:
         edges = _mesh(factor.law, 1e-11 if alone else 1e-7 if cells else 1e-8)
         if cells:
             pieces = int(np.clip((96 if alone else 64) // len(edges), 1, 8)) * 2**halvings
-            axes.append(Cells(np.union1d(edges, _between(edges[:-1], edges[1:], pieces))))
+            axes.append(Cells(_divided(edges, pieces)))
         else:
-            edges = np.union1d(edges, _between(edges[:-1], edges[1:], 2**halvings))
+            edges = _divided(edges, 2**halvings)
             axes.append(Nodes(edges, int(np.clip(2400 * 2**halvings // len(edges), 3, 12))))
     return Grid(tuple(axes))
 
 
-def _between(lower: Array, upper: Array, pieces: int) -> Array:
-    return (lower[:, None] + (upper - lower)[:, None] * np.arange(1, pieces) / pieces).ravel()
+def _divided(edges: Array, pieces: int, panels: Array | slice = slice(None)) -> Array:
+    """The edges, with `panels` cut into equal pieces."""
+    return np.union1d(edges, edges[:-1][panels, None] + np.diff(edges)[panels, None] * np.arange(1, pieces) / pieces)
 
 
 def _masses(law: Distribution, edges: Array) -> Array:

@@ -23,7 +23,7 @@ from decisolve.rules.model.lookup import Lookup
 from decisolve.rules.model.scoring import Scorer, checked
 from decisolve.rules.model.summaries import Summarised, Summary, summaries
 from decisolve.rules.model.thetas import Thetas
-from decisolve.rules.risk.integration import hides_feature, integrate
+from decisolve.rules.risk.integration import integrate
 from decisolve.rules.risk.quasi_random import mean_and_error, uniforms
 from decisolve.rules.risk.shortcuts import spared
 
@@ -33,6 +33,8 @@ _DEPTHS = (60.0, 200.0, 700.0)
 _FEW_POINTS = 4096
 # A rule that does this much work at each point is worth sparing.
 _COSTLY = 256
+# Where a panel is searched for a narrow window, staying off round numbers.
+_SCAN = (np.arange(128) + 0.618) / 128
 
 
 class RiskCurve:
@@ -153,9 +155,7 @@ class RiskCurve:
         return np.concatenate(map_blocks(part, len(thetas), grid.size // 4, parallel=False))
 
     def _integrated(self, laws: Laws, policy: Policy, thetas: Thetas) -> tuple[Array, Array]:
-        def part(rows: slice) -> Array:
-            return np.stack(_Nested(self.scorer, laws.rows(rows), policy, thetas[rows]).run())
-
+        part = lambda rows: np.stack(_Nested(self.scorer, laws.rows(rows), policy, thetas[rows]).run())
         discrete = math.prod(factor.count_values(_DEPTHS[0])[0] for factor in laws.expanded if factor.discrete)
         cost = int(discrete * 400**laws.continuous)
         values, errors = np.hstack(map_blocks(part, len(thetas), cost, parallel=False))
@@ -189,7 +189,6 @@ class _Nested:
         self.tol = 1e-6 if is_noisy(policy) else _TOLERANCES[laws.continuous]
         # An action that is solved for has lost more digits than one from a formula.
         self.ulps = 128.0 if cost_of(policy) >= _COSTLY else 2.0
-        # A user's rule can have a window narrower than the nodes, as a test of equivalence does.
         self.scans = laws.continuous == 1 and cost_of(policy) == 1
         self.starts = np.cumsum([0] + [factor.width for factor in self.factors])
 
@@ -218,21 +217,18 @@ class _Nested:
             filled[:, column] = nodes.ravel()
             return filled
 
-        def outer(rows: Array, nodes: Array) -> tuple[Array, None]:
+        def outer(rows: Array, nodes: Array) -> tuple[Array, Array]:
             inner = self._integrate(order[1:], np.repeat(owners[rows], nodes.shape[1]), fill(rows, nodes))
-            return inner[0].reshape(nodes.shape), None
+            return inner[0].reshape(nodes.shape), np.zeros(len(rows), bool)
 
         def innermost(rows: Array, nodes: Array) -> tuple[Array, Array]:
             first, which = _distinct(np.column_stack([points[rows], nodes[:, 0], nodes[:, -1]]))
             choice = self.policy(fill(rows[first], nodes[first]))
             hidden = np.zeros(len(first), bool)
             if self.scans:
-                low, high = factor.quartiles[owners[rows]].T
-                wide = nodes[:, -1] - nodes[:, 0] > (high - low) / 16
-                wide &= (nodes[:, -1] > low - 2 * (high - low)) & (nodes[:, 0] < high + 2 * (high - low))
-                if len(at := np.unique(which[wide])):
-                    rule = lambda y: _gist(self.policy(fill(rows[first[at]], y))).reshape(y.shape)
-                    hidden[at] = hides_feature(rule, nodes[first[at]], _gist(choice).reshape(len(first), -1)[at])
+                wide = nodes[:, -1] - nodes[:, 0] > np.ptp(factor.quartiles, axis=1)[owners[rows]] / 16
+                rule = lambda at, y: self.policy(fill(rows[first[at]], y))
+                hidden = _hides_window(rule, nodes[first], choice, np.bincount(which, wide) > 0)
             choice = choice.rows((which[:, None] * nodes.shape[1] + np.arange(nodes.shape[1])).ravel())
             return self.losses(owners[rows], choice), hidden[which] | self._jumps(owners[rows], choice)
 
@@ -248,9 +244,14 @@ class _Nested:
         return ((switches.min(axis=2) < 0) & (switches.max(axis=2) > 0)).any(axis=0)
 
 
-def _gist(choice: Choice) -> Array:
-    """One number for each point, which changes where the choice does."""
-    return np.einsum("yk,yki->y", choice.weights, choice.actions.reshape(*choice.weights.shape, -1))
+def _hides_window(rule: Callable[[Array, Array], Choice], nodes: Array, choice: Choice, wide: Array) -> Array:
+    """The `wide` panels in which a rule takes one action at every node, but another in between, as a test may."""
+    actions = choice.actions[:, 0].reshape(*nodes.shape, -1)
+    hidden = wide & (actions == actions[:, :1]).all(axis=(1, 2))
+    if len(at := np.flatnonzero(hidden)):
+        between = rule(at, nodes[at, :1] + (nodes[at, -1:] - nodes[at, :1]) * _SCAN).actions[:, 0]
+        hidden[at] = (between.reshape(len(at), len(_SCAN), -1) != actions[at, :1]).any(axis=(1, 2))
+    return hidden
 
 
 def _distinct(keys: Array) -> tuple[Array, Array]:
@@ -264,7 +265,7 @@ def _distinct(keys: Array) -> tuple[Array, Array]:
 
 def on_examples(policy: Policy, summary: Summary, values: Array) -> Choice:
     """The choices of a rule at data whose summaries are `values`."""
-    part: Callable[[slice], Choice] = lambda rows: policy(summary.examples(values[rows]))
+    part = lambda rows: policy(summary.examples(values[rows]))
     return Choice.join(map_blocks(part, len(values), summary.n, parallel=False))
 
 

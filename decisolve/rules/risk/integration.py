@@ -3,7 +3,7 @@
 A rule can be costly, and is the same at every theta. So panels end on round binary numbers, which makes the panels of
 neighbouring distributions coincide, and the rule is evaluated once on each.
 
-Why not another integrator: SciPy's take every theta at every node or miss jumps, and a posterior's mesh shares nothing.
+SciPy's integrators take every theta at every node, or miss jumps; a posterior's mesh shares no nodes between thetas.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from decisolve.arrays import Array
 from decisolve.posteriors.distributions.distribution import Distribution
 
 # From the distributions `rows` (panels,) and nodes (panels, nodes) to the values there, and to the panels that are
-# known to hold a jump, if any are.
-Integrand = Callable[[Array, Array], tuple[Array, Array | None]]
+# known to hold a jump.
+Integrand = Callable[[Array, Array], tuple[Array, Array]]
 
 _ORDER = 18
 # The nodes reach the ends of a panel, so that no jump hides there, but stay off round numbers such as a pole at 0.
@@ -27,9 +27,6 @@ _NODES = -np.cos(np.linspace(0, np.pi, _ORDER)) * (1 - 1e-13)
 _COEFFICIENTS = np.linalg.inv(chebyshev.chebvander(_NODES, _ORDER - 1))
 _WEIGHTS = np.array([0.0 if k % 2 else 2 / (1 - k * k) for k in range(_ORDER)]) @ _COEFFICIENTS
 _TAIL = np.ascontiguousarray(_COEFFICIENTS[-3:].T)
-# Points between the nodes, and the matrix that interpolates to them.
-_SCAN = (np.arange(128) + 0.618) / 64 - 1
-_TO_SCAN = (chebyshev.chebvander(_SCAN, _ORDER - 1) @ _COEFFICIENTS).T
 _EPS = np.finfo(float).eps
 _TINY = 1e-300
 _CHUNK = 2**13
@@ -70,13 +67,6 @@ def integrate(
     return sums.centre + total / np.where(mass > 0, mass, 1.0), sums.error
 
 
-def hides_feature(function: Callable[[Array], Array], nodes: Array, values: Array) -> Array:
-    """The panels in which `function` does something between the `nodes` that its `values` there give no sign of."""
-    lower, upper = nodes[:, :1], nodes[:, -1:]
-    misfit = np.abs(function((lower + upper + (upper - lower) * _SCAN) / 2) - values @ _TO_SCAN).max(axis=1)
-    return misfit > 100 * np.abs(values @ _TAIL).max(axis=1) + 1e-9 * np.abs(values).max(axis=1)
-
-
 @dataclass(frozen=True)
 class _Panels:
     rows: Array
@@ -96,7 +86,7 @@ class _Panels:
         if not np.isfinite(values.sum() + density.sum()):
             possible = np.isfinite(logs) & (lower < upper)[:, None]
             values, density = np.where(possible, values, 0.0), np.where(possible, np.maximum(density, 1e-320), 0.0)
-        return _Panels(rows, lower, upper, values, density, np.zeros(len(rows), bool) if jumps is None else jumps)
+        return _Panels(rows, lower, upper, values, density, jumps)
 
     def take(self, index: Array) -> _Panels:
         return _Panels(*(field[index] for field in vars(self).values()))
@@ -119,7 +109,7 @@ class _Sums:
     def measure(self, panels: _Panels) -> None:
         self.scale += self._by_row(panels, np.abs(self.terms(panels)) @ _WEIGHTS * (panels.upper - panels.lower) / 2)
 
-    def absorb(self, panels: _Panels) -> list[tuple[Array, Array, Array]]:
+    def absorb(self, panels: _Panels) -> list[tuple[Array, ...]]:
         """Add the resolved panels to the sums, and return the halves of the others."""
         rows, half, terms = panels.rows, (panels.upper - panels.lower) / 2, self.terms(panels)
         total, mass = terms @ _WEIGHTS * half, panels.density @ _WEIGHTS * half
@@ -139,7 +129,7 @@ class _Sums:
         rows, lower, upper = rows[split], panels.lower[split], panels.upper[split]
         middle = _middle(lower, upper, self.origins[:, rows])
         halves = np.repeat(rows, 2), np.column_stack([lower, middle]).ravel(), np.column_stack([middle, upper]).ravel()
-        return [(halves[0][at], halves[1][at], halves[2][at]) for at in _chunks(2 * len(rows))]
+        return [tuple(part[at : at + _CHUNK] for part in halves) for at in range(0, 2 * len(rows), _CHUNK)]
 
     def _by_row(self, panels: _Panels, values: Array) -> Array:
         return np.bincount(panels.rows, values, len(self.centre))
@@ -159,10 +149,6 @@ def _middle(lower: Array, upper: Array, origins: Array) -> Array:
     return middle
 
 
-def _chunks(count: int) -> list[slice]:
-    return [slice(start, start + _CHUNK) for start in range(0, count, _CHUNK)]
-
-
 def _cuts(law: Distribution, levels: Array) -> Array:
     """Panel ends (distributions, 9): quantiles, rounded to as few binary digits as their spacing allows."""
     lower, upper = law.lower[:, None], law.upper[:, None]
@@ -170,11 +156,8 @@ def _cuts(law: Distribution, levels: Array) -> Array:
     for outer, inner in ((1, 2), (0, 1), (-2, -3), (-1, -2)):
         # Some families cannot invert so far into a tail.
         cuts[:, outer] = np.where(np.isfinite(cuts[:, outer]), cuts[:, outer], 2 * cuts[:, inner] - cuts[:, 4])
-    inside = (
-        np.maximum(np.nextafter(lower, np.inf), lower + _TINY),
-        np.minimum(np.nextafter(upper, -np.inf), upper - _TINY),
-    )
-    cuts = np.sort(np.clip(cuts, *inside), axis=1)
+    first, last = np.nextafter(lower, np.inf), np.nextafter(upper, -np.inf)
+    cuts = np.sort(np.clip(cuts, np.maximum(first, lower + _TINY), np.minimum(last, upper - _TINY)), axis=1)
     gaps = np.diff(np.hstack([lower, cuts, upper]), axis=1)
     unit = np.exp2(np.floor(np.log2(np.minimum(gaps[:, :-1], gaps[:, 1:]) / 1.2)))
     rounded = np.round(cuts / unit) * unit
