@@ -216,3 +216,32 @@ def test_a_window_on_two_modes_matches_brute_force(mu, sigma, weight, half, uppe
     assert decision.certified
     assert decision.risk == pytest.approx(risk(decision.action), rel=1e-9)
     assert decision.lower_bound <= decision.risk <= least + 1e-12
+
+
+@pytest.mark.parametrize(
+    "posterior",
+    [
+        # A pole or an edge that is only some millions of floats from the bulk.
+        stats.beta(1e4, 0.5),
+        stats.beta(1e6, 0.5),
+        stats.beta(1e7, 1),
+        stats.beta(1e4, 0.5, loc=3, scale=7),
+        # Counts so large that logs of factorials cancel.
+        stats.beta(1e8, 3e9),
+        stats.gamma(1e10, loc=2, scale=1e-9),
+        stats.binom(10**10, 0.3),
+        stats.poisson([3, 2e5, 1e12]),
+    ],
+)
+def test_the_mean_and_variance_after_very_much_data(posterior):
+    decision = ds.bayes_action(ds.losses.squared, posterior)
+    assert np.all(decision.certified)
+    np.testing.assert_allclose((decision.action - posterior.mean()) / posterior.std(), 0, atol=1e-6)
+    np.testing.assert_allclose(decision.risk, posterior.var(), rtol=1e-7)
+
+
+def test_the_quantiles_of_a_huge_poisson():
+    posterior = stats.poisson(2e9)
+    interval = ds.credible_interval(posterior, 0.9, kind="equal_tailed")
+    assert posterior.cdf(interval.lower - 1) < 0.05 <= posterior.cdf(interval.lower)
+    assert posterior.sf(interval.upper) <= 0.05 < posterior.sf(interval.upper - 1)

@@ -132,7 +132,17 @@ def test_jumps_under_a_constraint():
 def test_a_narrow_window_on_too_many_terms_to_sum():
     decision = ds.bayes_action(lambda a, x: abs(a - x) > 100, stats.geom(1e-6), ds.Integers())
     assert decision.action == 101
-    assert decision.lower_bound <= decision.risk == pytest.approx(stats.geom(1e-6).sf(201), rel=1e-10)
+    check(decision, stats.geom(1e-6).sf(201))
+
+
+@pytest.mark.parametrize("per_state", [1, 7])
+def test_a_whole_price_on_too_many_terms_to_sum(per_state):
+    posterior, prices = stats.geom(1e-6), per_state * 10**6 + np.arange(-1000, 1000)
+    decision = ds.bayes_action(lambda a, x: -a * (x >= a / per_state), posterior, ds.Integers())
+    assert decision.certified
+    least = (-prices * posterior.sf(np.ceil(prices / per_state) - 1)).min()
+    assert decision.risk == pytest.approx(least, rel=1e-8)
+    assert decision.lower_bound <= least * (1 - 1e-10)
 
 
 def test_whole_actions():

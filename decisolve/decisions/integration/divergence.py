@@ -134,15 +134,13 @@ def _in_tail(true_risk: TrueRisk, actions: Array, suspected: Array) -> Array:
     mesh, frame = true_risk.mesh, true_risk.mesh.frame
     found, distribution = np.zeros(mesh.size), frame.distribution
     for sign, end in ((-1, distribution.lower), (1, distribution.upper)):
-        (rows,) = np.nonzero(np.isinf(end))
-        if not len(rows):
+        if not len(rows := np.flatnonzero(np.isinf(end))):
             continue
         # An exponential loss overtakes a slower tail in the end, perhaps long after the density has underflowed.
         far = np.round(frame.center + sign * frame.span * _FAR)[:, None]
         slow = rows[distribution.rows(rows).log_density(far[rows])[:, 0] > -1e-4 * _FAR]
         overflows = slow[~np.isfinite(true_risk.losses(actions, slow, far[slow])[:, 0])] if len(slow) else slow
-        rows = np.union1d(rows[suspected[rows]], overflows)
-        if not len(rows):
+        if not len(rows := np.union1d(rows[suspected[rows]], overflows)):
             continue
         points = frame.center[rows, None] + sign * frame.span[rows, None] * _DOUBLINGS
         usable = np.abs(points) < (2.0**52 if distribution.discrete else 1e300)

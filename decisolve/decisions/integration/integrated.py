@@ -1,7 +1,5 @@
 """The Bayes action and the posterior risk for a block of problems under univariate distributions."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterator

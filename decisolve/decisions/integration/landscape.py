@@ -1,7 +1,5 @@
 """The integrated risk over a region of actions: all that polishing and the search for rivals see."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from decisolve.arrays import Array
@@ -57,8 +55,8 @@ class Landscape:
         """The tightest known bounds (problems, d) on a feasible action."""
         if not self.feasible:
             return self.lower, self.upper
-        lower, upper = (np.reshape(ends, self.lower.shape) for ends in zip(*(each.box() for each in self.feasible)))
-        return lower, upper
+        ends = np.reshape([each.box() for each in self.feasible], (len(self.lower), 2, -1))
+        return ends[:, 0], ends[:, 1]
 
     def may_meet(self, rows: Array, lo: Array, hi: Array) -> Array:
         """Which boxes (r, d) may hold a feasible action."""

@@ -1,7 +1,5 @@
 """The first answer under a distribution: solved on nodes that reach as far into the tails as the loss matters."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 
@@ -152,13 +150,10 @@ class OnNodes:
         stride = 1e3 * np.ceil(np.abs(first.action - frame.center) + frame.span)
         for sign, bound in ((-1, self.region.lower), (1, self.region.upper)):
             (rows,) = np.nonzero(np.isinf(bound) & np.isinf(frame.distribution.upper - frame.distribution.lower))
-            if not len(rows):
+            further, level = first.action + sign * stride, first.risk + 1e-14 * np.abs(first.risk)
+            if not len(rows) or not len(rows := rows[nodes.rows(rows).risk(further[rows]) <= level[rows]]):
                 continue
-            further = (first.action + sign * stride)[rows]
-            no_worse = nodes.rows(rows).risk(further) <= (first.risk + 1e-14 * np.abs(first.risk))[rows]
-            if not no_worse.any():
-                continue
-            rows, further = rows[no_worse], further[no_worse]
+            further = further[rows]
             here = self._far_losses(rows, further, further)
             beyond = self._far_losses(rows, further, further + 1e6 * sign * stride[rows])
             if (beyond < here).any() and not (beyond > here).any():

@@ -1,7 +1,5 @@
 """The best of a list of options under a block of distributions: one integral each."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

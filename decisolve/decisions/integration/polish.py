@@ -4,8 +4,6 @@ On nodes, a loss with a kink or a jump gives a risk with a kink or a step at eve
 so Newton's method on its differences needs no slope of the loss, and accounts for switches that move with the action.
 """
 
-from __future__ import annotations
-
 import itertools
 
 import numpy as np
@@ -81,21 +79,21 @@ def _follow_slopes(landscape: Landscape, row: Array, start: Array, risk: float) 
 
 
 class _Newton:
+    """Newton's method on differences. It changes `actions`, their `risks` and the `steps` (r, d) in place."""
+
     def __init__(self, landscape: Landscape, rows: Array, actions: Array, risks: Array, steps: Array) -> None:
         self.landscape, self.rows, self.actions, self.risks, self.steps = landscape, rows, actions, risks, steps
         self.lower, self.upper = landscape.lower[rows], landscape.upper[rows]
         self.spread, self.noise = landscape.spread[rows, None], landscape.noise[rows, None]
         # The second difference to aim for: far above the noise, and yet across a short distance.
         self.target = self.spread * np.clip(100 * (self.noise / self.spread) ** (2 / 3), 1e-7, 1e-2)
-        self.rescalings = np.zeros(len(rows), dtype=int)
-        self.stuck = np.zeros(len(rows), dtype=bool)
+        self.rescalings, self.stuck = np.zeros(len(rows), dtype=int), np.zeros(len(rows), dtype=bool)
 
     def run(self) -> Array:
         """Iterate, and say which problems stopped at a kink or a jump of the risk, short of their optimum."""
         active = np.arange(len(self.rows))
         for _ in range(_MAX_STEPS):
-            active = active[self._step(active)]
-            if not len(active):
+            if not len(active := active[self._step(active)]):
                 break
         self.stuck[active] = True
         return self.stuck
@@ -140,12 +138,10 @@ class _Newton:
         move = np.where(free, move, 0.0)
 
         moving = ~going & move.any(axis=1)
-        accepted = np.zeros(len(which), dtype=bool)
         # Well inside the differences' own stretch the quadratic is exact to the noise, and saves an integral.
-        short = moving & (np.abs(move).max(axis=1) <= 0.5) & (free & (center == actions)).all(axis=1)
-        self.actions[which[short]] += (move * steps)[short]
-        self.risks[which[short]] += (slope * move).sum(axis=1)[short] / 2
-        accepted |= short
+        accepted = moving & (np.abs(move).max(axis=1) <= 0.5) & (free & (center == actions)).all(axis=1)
+        self.actions[which[accepted]] += (move * steps)[accepted]
+        self.risks[which[accepted]] += (slope * move).sum(axis=1)[accepted] / 2
         for shortened in 4.0 ** -np.arange(4):
             (trying,) = np.nonzero(moving & ~accepted)
             if len(trying):

@@ -1,7 +1,5 @@
 """The outer loop for numeric actions under a distribution: the solvers work on its nodes, and this refines them."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 
@@ -44,6 +42,9 @@ class Refinement:
         self.convex = local and true_risk.on_nodes(mesh, reach).is_convex(region)
         few = not self.discrete and math.prod(space.shape) <= MAX_DIMENSIONS
         self.small = few and not region.constrained
+        # With so many terms that none matters, a sum varies as smoothly between whole actions as an integral does.
+        wide = self.discrete and _is_wide(mesh).all() and mesh.density.max() < 1e-3
+        few |= wide and local and isinstance(space, Integers) and mesh.frame.distribution is true_risk.distribution
         self.has_rivals = few and loss.traced and not self.convex and not isinstance(true_risk, TiltedRisk)
         # Polishing makes up for coarse nodes, and the search for rivals needs no more from them than a start.
         thin = self.has_rivals and loss.has_kinks
@@ -69,11 +70,11 @@ class Refinement:
         landscape = Landscape(self.true_risk, self.region, spread + 1e-300, self._noise(integral, spread) + 1e-300)
         actions, risks = first.action.reshape(len(spread), -1).copy(), integral.value.copy()
         mismatch, method = np.abs(first.risk - risks), first.method + ", on quadrature nodes"
-        summed = not (self.nodes.mesh.divisible & (self.nodes.mesh.masses > 1e-11)).any()
+        summed = not _is_wide(self.nodes.mesh).any()
         if (mismatch <= 1e-12 * spread + landscape.noise).all() and (summed or self.true_risk.is_smooth):
             return first.action, risks - first.lower_bound + mismatch, method
         bound, method = first.lower_bound - _SAFETY * mismatch, method + ", polished on the integrated risk"
-        if self.discrete or (self.convex and not self.small):
+        if (self.discrete and not self.has_rivals) or (self.convex and not self.small):
             bound = np.minimum(self._settle(landscape, actions, risks), np.inf if self.convex else bound)
             if self.discrete and not (summed or self.convex or self.region.space.shape or self.region.constrained):
                 actions, risks = self._from_states(landscape, actions, risks)
@@ -130,8 +131,7 @@ class Refinement:
             better = values <= risks[rows] + landscape.noise[rows]
             gains &= values < risks[rows]
             actions[rows[better]], risks[rows[better]] = found[better], values[better]
-            rows = rows[gains]
-            if not len(rows):
+            if not len(rows := rows[gains]):
                 break
         return bound
 
@@ -156,6 +156,11 @@ class Refinement:
         integral = self.nodes.integral(actions)
         size, spread = np.abs(integral.value), self.true_risk.spread(integral)
         return np.where(spread > 1e-14 * size, spread, np.fmax(on_nodes.spread, 1e-8 * size))
+
+
+def _is_wide(mesh: Mesh) -> Array:
+    """Whether each problem has nodes that stand for other states than themselves."""
+    return mesh.total(mesh.divisible & (mesh.masses > 1e-11)) > 0
 
 
 def _graded(true_risk: TrueRisk, mesh: Mesh, actions: Array, depth: int) -> Mesh:

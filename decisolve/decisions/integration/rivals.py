@@ -44,12 +44,9 @@ _PATCHES = {size: Patches(size) for size in _BUDGET}
 
 
 class _Boxes(NamedTuple):
-    """Each field has one row a box.
+    """One row a box. `problem`, `lo`, `hi` and `bound` are as in the `Boxes` of branch and bound on draws.
 
     Attributes:
-        problem: The problem that it belongs to.
-        lo: (boxes, dimensions), ends included; likewise `hi`.
-        bound: No action in it has a lower risk.
         patch: The risk at its grid of points; NaN until that is known.
         errors: (boxes, dimensions), how far the polynomial through those may be off, for the length of each side.
     """
@@ -91,8 +88,8 @@ class RivalSearch:
             loss = with_proper_widths(loss, true_risk.params, bool((landscape.lower >= 0).all()))
         self.survey, self.patches = Survey(true_risk, loss, reach), _PATCHES[actions.shape[1]]
         mesh = true_risk.mesh.within(reach)
-        # Joining panels takes as long as it saves in some hundreds of integrals.
-        mesh = mesh.merged(_ROUGHLY / 10) if actions.shape[1] > 1 or mesh.size > 8 else mesh
+        # Joining panels costs more than it saves in the few integrals of a scalar action.
+        mesh = mesh.merged(_ROUGHLY / 10) if loss.shape else mesh
         self.trimmed = replace(true_risk, mesh=mesh, tolerance=_ROUGHLY)
         self.budget = _BUDGET[actions.shape[1]] * np.clip(_USUAL_PANELS / np.diff(self.trimmed.mesh.starts), 0.1, 1.0)
 
@@ -197,10 +194,15 @@ class RivalSearch:
         _, first, back = np.unique(wanted.view(f"V{wanted[0].nbytes}").ravel(), return_index=True, return_inverse=True)
         problem = wanted[first, 0].astype(np.intp)
         np.subtract.at(self.budget, problem, 1)
-        risks = self.trimmed.risks(problem, wanted[first, 1:].reshape(-1, 1, *self.landscape.space.shape))
-        patch = risks[back].reshape(-1, *self.patches.shape)
-        errors = self.patches.errors(patch) - 4 * self.landscape.noise[boxes.problem, None]
-        return patch, _SAFETY * np.maximum(errors, 0.0)
+        actions = wanted[first, 1:].reshape(-1, 1, *self.landscape.space.shape)
+        if self.trimmed.distribution.discrete:
+            # Between whole actions a sum has steps, which do not concern them.
+            below, above = np.hsplit(self.trimmed.risks(problem, np.hstack([np.floor(actions), np.ceil(actions)])), 2)
+            risks = np.where(below == above, below, below + (above - below) * (actions % 1))
+        else:
+            risks = self.trimmed.risks(problem, actions)
+        patch, noise = risks[back].reshape(-1, *self.patches.shape), self.landscape.noise[boxes.problem, None]
+        return patch, _SAFETY * np.maximum(self.patches.errors(patch) - 4 * noise, 0.0)
 
     def _bound_from_patch(self, boxes: _Boxes) -> Array:
         (rows, limits), widths = self.landscape.linear, boxes.hi - boxes.lo

@@ -1,7 +1,5 @@
 """What the ranges of a traced loss show of its integrated risk over boxes of actions, with no integral taken."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from functools import lru_cache
@@ -53,7 +51,7 @@ class Survey:
         for limit, end in ((frame.first, frame.distribution.lower), (frame.last, frame.distribution.upper)):
             np.copyto(self._edges, end[:, None], where=(self._edges == limit[:, None]) & np.isfinite(end)[:, None])
         self._weighty = mesh.table(mesh.masses[:, None], 0.0) > NEGLIGIBLE_MASS
-        self._cells = [cells.table(end[:, None], mesh.frame.center) for end in (cells.left, cells.right)]
+        self._cells = np.array([cells.table(end[:, None], mesh.frame.center) for end in (cells.left, cells.right)])
         self._masses = cells.table(cells.masses[:, None], 0.0)
 
     @property
@@ -63,12 +61,12 @@ class Survey:
 
     def least(self, problem: Array, lo: Array, hi: Array) -> Array:
         """A bound on the risk in each box: the mean, over the cells, of the least that the loss can be."""
-        (loss,) = self._ranges(self.loss.graph, problem, lo, hi, self._cells_of(problem))
+        (loss,) = self._ranges(self.loss.graph, problem, lo, hi, Range(*self._cells[:, problem]))
         return np.fmax(self._mean(problem, np.where(loss.void, np.inf, loss.lo)), -np.inf)
 
     def slopes(self, problem: Array, lo: Array, hi: Array) -> tuple[Array, Array]:
         """Bounds (boxes, axes) on the slope of the risk; infinite along an axis that moves a jump through some mass."""
-        cells, shape, size = self._cells_of(problem), self.loss.shape, lo.shape[1]
+        cells, shape, size = Range(*self._cells[:, problem]), self.loss.shape, lo.shape[1]
         loss, *slopes = self._ranges(with_slopes(self.loss.graph, shape), problem, lo, hi, cells)
         graph = switches(self.loss.graph)
         levels = self._ranges(with_slopes(graph, shape), problem, lo, hi, cells) if self.loss.has_jumps else []
@@ -151,9 +149,6 @@ class Survey:
         found = step_ranges(graph, inputs, 2)
         return [found[i] for i in graph.outputs]
 
-    def _cells_of(self, problem: Array) -> Range:
-        return Range(*(end[problem] for end in self._cells))
-
     def _mean(self, problem: Array, values: Array) -> Array:
         masses = self._masses[problem]
         return np.where(masses > 0, masses * values, 0.0).sum(axis=1)
@@ -203,7 +198,9 @@ def is_exchangeable(graph: Graph, size: int) -> bool:
                 named = [name("add", None, *args[0].flat)]
             else:
                 entries = order if step.param == ACTION else entries  # type: ignore[assignment]
-                named = [name(step.op, step.param, entry, *(arg.tobytes() for arg in args)) for entry in entries]
+                named = [
+                    name(step.op, step.param, step.shape, entry, *(arg.tobytes() for arg in args)) for entry in entries
+                ]
             found.append(np.reshape(named, step.shape))
         return int(found[graph.outputs[0]])
 

@@ -1,7 +1,5 @@
 """The outline of a batch of continuous densities: their peaks, and the sets on which they exceed a level."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from decisolve.arrays import Array

@@ -26,7 +26,9 @@ def interval_of(distribution: Distribution, mass: float, kind: str) -> tuple[Arr
     """The lower ends, upper ends, achieved masses and levels of "shortest" or "equal_tailed" intervals."""
     held, no_level = np.full(distribution.size, float(mass)), np.full(distribution.size, np.nan)
     if kind == "equal_tailed" or mass == 1:
-        lower, upper = _equal_tailed(distribution, mass)
+        lower, upper, tail = distribution.lower, distribution.upper, np.array([[(1 - mass) / 2]])
+        if mass < 1:
+            lower, upper = distribution.quantile(tail)[:, 0], distribution.upper_quantile(tail)[:, 0]
         if distribution.discrete:
             ends = np.c_[lower, upper]
             first = np.exp(distribution.log_density(ends[:, :1]))[:, 0] if mass < 1 else 1.0
@@ -36,8 +38,7 @@ def interval_of(distribution: Distribution, mass: float, kind: str) -> tuple[Arr
         rows = [interval_of_atoms(atoms, mass, kind) for atoms in _outcomes(distribution, mass, runs=True)]
         lower, upper, held, level = np.array(rows, dtype=np.float64).T
         return lower, upper, held, level
-    with np.errstate(all="ignore"):
-        lower, upper, level = _shortest(distribution, mass)
+    lower, upper, level = _shortest(distribution, mass)
     return lower, upper, held, level
 
 
@@ -81,13 +82,7 @@ def mode_of(distribution: Distribution) -> Array:
     return np.where(stop - start > 1e-4 * profile.span, (start + stop) / 2, mode)
 
 
-def _equal_tailed(distribution: Distribution, mass: float) -> tuple[Array, Array]:
-    if mass == 1:
-        return distribution.lower, distribution.upper
-    tail = np.array([[(1 - mass) / 2]])
-    return distribution.quantile(tail)[:, 0], distribution.upper_quantile(tail)[:, 0]
-
-
+@np.errstate(all="ignore")
 def _shortest(distribution: Distribution, mass: float) -> tuple[Array, Array, Array]:
     """The width has a local minimum where the density at the lower end overtakes that at the upper end."""
 

@@ -1,7 +1,5 @@
 """Recognise a distribution from SciPy or NumPyro, or a `Density`, without importing either library."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -13,6 +13,7 @@ _MAX_PEAKS = 256
 _LADDER = 4.0 ** np.arange(110)
 
 
+@np.errstate(all="ignore")
 def find_landmarks(log_density: LogDensity, grid: Array, values: Array, lower: Array, upper: Array) -> Array:
     """Each mode, and points at growing distances from it across the range that holds its mass."""
 
@@ -20,19 +21,18 @@ def find_landmarks(log_density: LogDensity, grid: Array, values: Array, lower: A
         heights = log_density(rows, x)
         return np.where(heights < np.inf, heights, -np.inf)
 
-    with np.errstate(all="ignore"):
-        owner, left, here, right = _local_maxima(grid, np.where(values < np.inf, values, -np.inf))
-        peak, height, width = find_peaks(lambda rows, x: finite(owner[rows], x), left, right, drop=0.5, start=here)
-        width = np.maximum(width, 16 * np.spacing(np.abs(peak)))
-        distances = width[:, None] * np.r_[_LADDER, _LADDER]
-        points = peak[:, None] + distances * np.repeat([-1, 1], len(_LADDER))
-        inside = (points > lower[owner, None]) & (points < upper[owner, None]) & (np.abs(points) < 1e60)
-        points = np.where(inside, points, peak[:, None])
-        shares = np.where(inside, finite(owner, points) + np.log(distances), -np.inf)
-        mass = np.where(shares.max(axis=1) > -np.inf, shares.max(axis=1), height + np.log(width))
-        best = np.full(len(grid), -np.inf)
-        np.maximum.at(best, owner, mass)
-        wanted = shares > mass[:, None] - 5
+    owner, left, here, right = _local_maxima(grid, np.where(values < np.inf, values, -np.inf))
+    peak, height, width = find_peaks(lambda rows, x: finite(owner[rows], x), left, right, drop=0.5, start=here)
+    width = np.maximum(width, 16 * np.spacing(np.abs(peak)))
+    distances = width[:, None] * np.r_[_LADDER, _LADDER]
+    points = peak[:, None] + distances * np.repeat([-1, 1], len(_LADDER))
+    inside = (points > lower[owner, None]) & (points < upper[owner, None]) & (np.abs(points) < 1e60)
+    points = np.where(inside, points, peak[:, None])
+    shares = np.where(inside, finite(owner, points) + np.log(distances), -np.inf)
+    mass = np.where(shares.max(axis=1) > -np.inf, shares.max(axis=1), height + np.log(width))
+    best = np.full(len(grid), -np.inf)
+    np.maximum.at(best, owner, mass)
+    wanted = shares > mass[:, None] - 5
     # The first step beyond the mass closes it off, and the nearest steps frame the peak itself.
     wanted[:, 1:] |= wanted[:, :-1].copy()
     wanted[:, [0, 1, len(_LADDER), len(_LADDER) + 1]] = True

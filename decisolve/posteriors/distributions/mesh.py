@@ -32,8 +32,9 @@ class Frame:
         distribution: The distributions, on whole numbers if they are discrete.
         center: A point in the bulk of the mass.
         span: The width of that bulk.
-        first: Where the panels start. The mass beyond is extrapolated.
+        first: Where the panels start.
         last: Where they stop.
+        beyond: (problems, 2), the masses before `first` and after `last`, which are extrapolated.
         trimmed: Whether the tails were cut off, so that nothing is to be extrapolated.
     """
 
@@ -42,17 +43,27 @@ class Frame:
     span: Array
     first: Array
     last: Array
+    beyond: Array
     trimmed: bool = False
 
     def rows(self, rows: Array) -> Frame:
         """The frame of some of the problems."""
-        places = (self.center[rows], self.span[rows], self.first[rows], self.last[rows])
+        places = (self.center[rows], self.span[rows], self.first[rows], self.last[rows], self.beyond[rows])
         return Frame(self.distribution.rows(rows), *places, self.trimmed)
 
     def tail_anchor(self, side: int) -> Array:
         """What distances are measured from in the lower (0) or upper (-1) tail."""
         end = self.distribution.upper if side else self.distribution.lower
         return np.where(np.isfinite(end), end, self.center)
+
+    def ending_at(self, first: Array, last: Array) -> Frame:
+        """The frame of continuous panels that span this stretch, with a power law beyond it."""
+        ends, anchors = np.c_[first, last], np.c_[self.tail_anchor(0), self.tail_anchor(-1)]
+        inwards = np.where(np.isfinite(np.c_[self.distribution.lower, self.distribution.upper]), 16, 1 / 16)
+        points = np.hstack([ends, anchors + inwards * (ends - anchors)])
+        outer, inner = np.hsplit(_density(self.distribution, points), 2)
+        beyond = remainder(outer, inner, *np.hsplit(np.abs(points - np.tile(anchors, 2)), 2))
+        return replace(self, first=first, last=last, beyond=np.where(inner > 0, beyond, 0.0))
 
     def anchors(self, owner: Array, left: Array, right: Array) -> Array:
         """For a panel that spans a wide range of distances from an end or from the bulk, that point; else NaN."""
@@ -71,19 +82,10 @@ class Frame:
         else:
             anchors = np.full(len(owner), np.nan) if even else self.anchors(owner, left, right)
             nodes, rules = continuous_rules(left, right, anchors)
-        log_density = self.distribution.rows(owner).log_density(nodes)
-        # A pole has no mass of its own, and NaN comes from overflow far into a tail.
-        usable = (log_density > _LEAST_LOG_DENSITY) & (log_density < -_LEAST_LOG_DENSITY)
-        density = np.exp(np.where(usable, log_density, -np.inf))
+        density = _density(self.distribution.rows(owner), nodes)
         rules *= density[:, None]
         for side, edge, limit in ((0, left, self.first), (-1, right, self.last)):
-            (outer,) = np.nonzero((edge == limit[owner]) & (density[:, side] > 0))
-            if len(outer) and not self.distribution.discrete:
-                distances = np.abs(nodes[outer] - self.tail_anchor(side)[owner[outer], None])
-                values, other = density[outer], -1 - side
-                beyond = remainder(values[:, side], values[:, other], distances[:, side], distances[:, other])
-                beyond -= values[:, side] * np.abs(nodes[outer, side] - edge[outer])
-                rules[outer, 0, side] += np.where(values[:, other] > 0, beyond, 0.0)
+            rules[:, 0, side] += np.where((edge == limit[owner]) & (right > left), self.beyond[owner, side], 0.0)
         return Mesh(self, owner, left, right, nodes, density, rules)
 
 
@@ -123,7 +125,7 @@ class Mesh:
         last = np.where(distances > 1e7, edges, -np.inf).max(axis=1)
         first = np.where(np.isfinite(first) & np.isinf(distribution.lower), first, frame.first)
         last = np.where(np.isfinite(last) & np.isinf(distribution.upper), last, frame.last)
-        frame = replace(frame, first=first, last=last)
+        frame = frame if distribution.discrete else frame.ending_at(first, last)
         edges = np.clip(edges, frame.first[:, None], frame.last[:, None])
         alive |= (edges >= landmarks.min(axis=1, keepdims=True)) & (edges <= landmarks.max(axis=1, keepdims=True))
         after_first = np.logical_or.accumulate(alive, axis=1)[:, 1:]
@@ -261,6 +263,12 @@ class Mesh:
 _FIELDS = ("owner", "left", "right", "nodes", "density", "rules")
 
 
+def _density(distribution: Distribution, points: Array) -> Array:
+    """A pole has no mass of its own, and NaN comes from overflow far into a tail, so both count as 0."""
+    logs = distribution.log_density(points)
+    return np.exp(np.where(np.abs(logs) < -_LEAST_LOG_DENSITY, logs, -np.inf))
+
+
 def _build(frame: Frame, owner: Array, left: Array, right: Array) -> tuple[Mesh, Array]:
     """Panels on the given stretches, and the stretch that each came from."""
     if not frame.distribution.discrete:
@@ -299,10 +307,11 @@ def _edges(distribution: Distribution, landmarks: Array) -> tuple[Frame, Array]:
         edges = np.where(edges < lower + 4 * _margin(lower, span), first, edges)
         edges = np.where(edges > upper - 4 * _margin(upper, span), last, edges)
     edges = np.sort(np.clip(edges, first, last), axis=1)
-    return Frame(distribution, center, span[:, 0], first[:, 0], last[:, 0]), edges
+    return Frame(distribution, center, span[:, 0], first[:, 0], last[:, 0], np.zeros((len(center), 2))), edges
 
 
 def _margin(end: Array, span: Array) -> Array:
     """How near to a finite end the nodes go: as near as distances from it can still be told apart."""
     gap = np.spacing(np.where(np.isfinite(end), np.abs(end), 0.0))
-    return np.maximum(np.clip(1e-10 * span, 4 * gap, 2**14 * gap), np.maximum(_END[-1] * span, 1e-290))
+    least = np.clip(1e-5 * span, 4 * gap, 2**9 * gap)
+    return np.maximum(np.clip(1e-10 * span, least, 2**14 * gap), np.maximum(_END[-1] * span, 1e-290))

@@ -1,7 +1,5 @@
 """NumPyro's distributions, in float64 whatever the user's jax settings."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -74,7 +72,9 @@ def read_numpyro(given: Any) -> Distribution:
 
     if twin := scipy_twin(given):
         return Classic(getattr(scipy.stats, twin[0]), twin[1])
-    return _Other(given).tabulated()
+    other = _Other(given)
+    function, marks = lambda rows, x: other.rows(rows).log_density(x), other.landmarks()
+    return Tabulated(function, marks, other.lower, other.upper, other.batch.shape, discrete=other.discrete)
 
 
 def numpyro_log_density(given: Any, values: Array) -> Array:
@@ -112,10 +112,6 @@ class _Other(Distribution):
             support = _widened(given).support
         lower, upper = getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)
         super().__init__(self._shape, np.asarray(lower), np.asarray(upper), discrete=bool(given.is_discrete))
-
-    def tabulated(self) -> Tabulated:
-        log_density = lambda rows, x: self.rows(rows).log_density(x)
-        return Tabulated(log_density, self.landmarks(), self.lower, self.upper, self._shape, discrete=self.discrete)
 
     def landmarks(self) -> Array:
         mixed = getattr(self._given, "component_distributions", None)

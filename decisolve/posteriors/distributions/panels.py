@@ -77,10 +77,10 @@ def remainder(outer: Array, inner: Array, outer_distance: Array, inner_distance:
     Distances are from the end of the support if it is finite, and otherwise from the bulk of the mass.
     """
     with np.errstate(all="ignore"):
-        spacing = np.abs(np.log(outer_distance / inner_distance))
-        decay = np.log(np.abs(inner * inner_distance / (outer * outer_distance))) / spacing
+        stride = np.log(inner_distance / outer_distance)
+        decay = (np.log(np.abs(inner / outer)) + stride) / np.abs(stride)
         beyond = np.where(decay > 1e-4, outer * outer_distance / decay, outer * np.inf)
-    return np.where((outer == 0) | ~(spacing > 0), 0.0, beyond)
+    return np.where((outer == 0) | ~(np.abs(stride) > 0), 0.0, beyond)
 
 
 def ranges(starts: Array, counts: Array) -> Array:

@@ -138,7 +138,7 @@ class _Integration:
             centered = values - origin[mesh.owner, None]
             sums = np.einsum("prn,pn->pr", mesh.rules, centered)
             errors = np.abs(sums[:, 1]) + np.abs(sums[:, 2])
-            rounding = np.clip(1e4 * mesh.grain**2, 1e-13, 1e-4) * (sizes + np.abs(origin[mesh.owner]) * mesh.masses)
+            rounding = np.clip(1e4 * mesh.grain**2, 1e-13, 1e-2) * (sizes + np.abs(origin[mesh.owner]) * mesh.masses)
             rough = errors > np.maximum(allowed[mesh.owner], rounding)
             roughness = np.full(len(errors), np.inf)
             if rough.any():

@@ -1,7 +1,6 @@
 """SciPy's univariate distributions, old and new, behind the `Distribution` interface."""
 
-from __future__ import annotations
-
+import sys
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,8 @@ from decisolve.posteriors.labels import axes_of
 
 _CLASSIC = {"log_density": "logpdf", "cdf": "cdf", "sf": "sf", "quantile": "ppf", "upper_quantile": "isf"}
 _NEW_STYLE = {"log_density": "logpdf", "cdf": "cdf", "sf": "ccdf", "quantile": "icdf", "upper_quantile": "iccdf"}
+# The parameters that grow with the data, and beyond 1e5 cost SciPy's own formulas their digits.
+_COUNTS = {"beta": ("a", "b"), "binom": ("n",), "nbinom": ("n",), "gamma": ("a",), "poisson": ("mu",)}
 
 
 class Classic(Distribution):
@@ -38,6 +39,9 @@ class Classic(Distribution):
             lower, upper = parameters.get("loc", 0.0) - half, parameters.get("loc", 0.0) + half
         super().__init__(self._shape, lower, upper, discrete=hasattr(family, "logpmf"))
         self.batch = labels or self.batch
+        self._off_integers = self.discrete and bool(np.any(self._parameters.get("loc", 0) % 1))
+        counts = _COUNTS.get(family.name, ()) if type(family).__module__.startswith("scipy.stats") else ()
+        self._has_large_counts = any((parameters[name] > 1e5).any() for name in counts)
         placed = all(np.isfinite(self._parameters.get(name, 0.0)).all() for name in ("loc", "scale"))
         _check_support(self, family.name, placed)
 
@@ -48,15 +52,12 @@ class Classic(Distribution):
         return self.lower[:, None] + scale * (self._family._hbins - self._family._hbins[0])
 
     def on_integers(self) -> Distribution:
-        if not self._is_off_integers():
+        if not self._off_integers:
             return self
         return Classic(self._family, self._given | {"loc": np.zeros(self._shape)}).rows(self._origin)
 
     def from_integers(self, points: Array) -> Array:
-        return points + self._column(self._parameters["loc"]) if self._is_off_integers() else points
-
-    def _is_off_integers(self) -> bool:
-        return self.discrete and bool(np.any(self._parameters.get("loc", 0) % 1))
+        return points + self._column(self._parameters["loc"]) if self._off_integers else points
 
     def _evaluate(self, method: str, points: Array) -> Array:
         function = getattr(self._family, "logpmf" if self.discrete and method == "log_density" else _CLASSIC[method])
@@ -65,6 +66,10 @@ class Classic(Distribution):
         if self._family.name in ("invgauss", "wald") and method.endswith("quantile"):
             # Further out their search gives up, with a warning.
             points = np.where(points > 0, np.maximum(points, 1e-30), points)
+        if self._has_large_counts and method == "log_density":
+            function = partial(_large_log_density, self._family, function)
+        if self._has_large_counts and method.endswith("quantile") and self._family.name == "poisson":
+            function = partial(_poisson_quantile, function, 1 if method == "quantile" else -1)
         if self._vectors:
             return self._through_whole_batch(lambda x: function(x, **self._given), points, self._shape)
         parameters = {name: self._column(value) for name, value in self._parameters.items()}
@@ -80,6 +85,27 @@ def _or_nan(function: Any, point: float, **parameters: Any) -> Any:
         return function(point, **parameters)
     except OverflowError:
         return np.nan
+
+
+def _large_log_density(family: Any, usual: Any, x: Array, **parameters: Any) -> Array:
+    """The `usual` formula subtracts huge logs of factorials. Boost's density, or Stirling's series, loses nothing."""
+    if family.name in ("gamma", "poisson"):
+        scale = parameters.get("scale", 1.0)
+        z = (x - parameters.get("loc", 0.0)) / scale
+        count, rate = (parameters["a"] - 1.0, z) if family.name == "gamma" else (z, parameters["mu"])
+        found = count - rate - count * np.log1p((count - rate) / rate) - np.log(np.sqrt(2 * np.pi * count) * scale)
+        found = np.where(count > 1e4, found - 1 / (12 * count), np.nan)
+    else:
+        found = np.log((family.pdf if family.name == "beta" else family.pmf)(x, **parameters))
+    rough = usual(x, **parameters)
+    return np.where((found > -700) & np.isfinite(rough), found, rough)
+
+
+def _poisson_quantile(usual: Any, sign: int, p: Array, mu: Array, loc: Any = 0.0) -> Array:
+    """SciPy's search fails at such rates, at which a Cornish-Fisher series is exact."""
+    z = sign * scipy.special.ndtri(p)
+    series = loc + np.ceil(mu + np.sqrt(mu) * z + (z**2 - 1) / 6 - 0.5)
+    return np.where((mu > 1e9) & np.isfinite(z), series, usual(p, mu, loc=loc))
 
 
 def _beta_quantile(p: Array, a: Array, b: Array, loc: Any = 0.0, scale: Any = 1.0) -> Array:
@@ -165,7 +191,7 @@ def read_classic(given: Any) -> Distribution:
         if np.ndim(parameters.get("loc", 0)):
             raise DecisionError("A distribution of listed values takes one loc. Solve for each loc in turn.")
         return Table(family.xk + parameters.get("loc", 0), np.asarray(family.pk, dtype=np.float64))
-    if family is given and (family.numargs or _is_stock(family)):
+    if family is given and (family.numargs or getattr(sys.modules["scipy.stats"], family.name, None) is family):
         raise DecisionError(f"Give the distribution its parameters: pass {family.name}(...) rather than {family.name}.")
     return Classic(family, parameters)
 
@@ -184,12 +210,6 @@ def has_formula(given: Any, method: str) -> bool:
 
     family = type(getattr(given, "dist", given))
     return getattr(family, f"_{method}") is not getattr(scipy.stats.rv_continuous, f"_{method}")
-
-
-def _is_stock(family: Any) -> bool:
-    import scipy.stats
-
-    return getattr(scipy.stats, family.name, None) is family
 
 
 def _check_support(distribution: Distribution, name: str, placed: bool) -> None:

@@ -1,9 +1,8 @@
 """Distributions known only by a density: the constant, the cdf and the quantiles all come from a mesh."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -21,24 +20,16 @@ class Tabulated(Distribution):
     """A batch of unnormalised log densities, with landmarks (problems, m) that include their highest points."""
 
     def __init__(
-        self,
-        log_density: LogDensity,
-        landmarks: Array,
-        lower: Array,
-        upper: Array,
-        shape: tuple[int, ...],
-        *,
-        discrete: bool = False,
+        self, function: LogDensity, landmarks: Array, lower: Array, upper: Array, shape: Any, *, discrete: bool = False
     ) -> None:
         super().__init__(shape, np.reshape(lower, shape), np.reshape(upper, shape), discrete=discrete)
-        self._function, self._constant = log_density, np.zeros(self.size)
+        self._function, self._constant, self._landmarks = function, np.zeros(self.size), landmarks
         heights = self.log_density(landmarks)
         self._constant = np.where(np.isfinite(heights), heights, -np.inf).max(axis=1)
         # The mesh keeps a copy with this first constant, and its masses are divided by their total.
         self._mesh = mesh = resolve(self.rows(slice(None)), landmarks)
         self._total = mesh.total(mesh.masses)
         self._constant = self._constant + np.log(self._total)
-        self._landmarks = landmarks
         masses = mesh.table(mesh.masses[:, None], 0.0) / self._total[:, None]
         place = mesh.owner, np.arange(len(mesh.owner)) - mesh.starts[mesh.owner]
         padded = np.pad(masses, ((0, 0), (1, 1)))
@@ -50,7 +41,8 @@ class Tabulated(Distribution):
 
     def known_mesh(self) -> Mesh:
         mesh = self._mesh.rows(self._origin)
-        total, frame = self._total[self._origin][mesh.owner, None], replace(mesh.frame, distribution=self)
+        frame = replace(mesh.frame, distribution=self, beyond=mesh.frame.beyond / self._total[self._origin, None])
+        total = self._total[self._origin][mesh.owner, None]
         return replace(mesh, frame=frame, density=mesh.density / total, rules=mesh.rules / total[..., None])
 
     def _evaluate(self, method: str, points: Array) -> Array:
