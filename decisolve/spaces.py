@@ -32,7 +32,7 @@ class Space:
         return {name: bound for name in ("lower", "upper") if (bound := getattr(self, name)) is not None}
 
     def __repr__(self) -> str:
-        fields = {name: value for name, value in vars(self).items() if value is not None and not _is_empty(value)}
+        fields = {name: v for name, v in vars(self).items() if v is not None and (name != "shape" or self.shape)}
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
 
 
@@ -146,10 +146,8 @@ class Region:
     @staticmethod
     def of(space: Space, size: int, bounds: Mapping[str, Array] | None = None) -> Region:
         """Lay `space` out for `size` problems. `bounds` holds its `batch_bounds`, aligned with those problems."""
-        check_size(
-            size * (len(space.options) if isinstance(space, Finite) else math.prod(space.shape)),
-            "numbers in the result",
-        )
+        each = len(space.options) if isinstance(space, Finite) else math.prod(space.shape)
+        check_size(size * each, "numbers in the result")
         lower, upper = np.full((size, *space.shape), -np.inf), np.full((size, *space.shape), np.inf)
         if isinstance(space, Finite):
             lower[:], upper[:] = 0, len(space.options) - 1
@@ -180,10 +178,6 @@ class Region:
     def constrained(self) -> bool:
         """Whether more than the bounds restricts the action."""
         return self.space.constraints is not None or isinstance(self.space, Simplex)
-
-
-def _is_empty(value: Any) -> bool:
-    return isinstance(value, tuple) and not value
 
 
 def _as_shape(shape: Any) -> tuple[int, ...]:

@@ -34,3 +34,18 @@ def test_a_minimum_far_along_a_curved_edge_is_found():
     space = ds.Reals(2, constraints=lambda a: [a[0] ** 2 <= a[1]])
     decision = ds.bayes_action(lambda a, x: (a[0] - 1e4 * x) ** 2, X, space)
     assert decision.action[0] == pytest.approx(1e4 * X.mean())
+
+
+@pytest.mark.parametrize("budget", [1e-9, 1e12])
+def test_a_constraint_on_logarithms_works_in_any_units(budget):
+    space = ds.Reals(2, constraints=lambda a: [cp.sum(cp.log(a)) >= np.log(0.16 * budget**2), cp.sum(a) == budget])
+    decision = ds.bayes_action(lambda a, x: -a[0] * x, X, space)
+    assert decision.certified
+    np.testing.assert_allclose(decision.action / budget, [0.8, 0.2], rtol=1e-6)
+
+
+def test_a_set_of_one_point_is_not_empty():
+    units = np.array([1e-6, 1, 1e6, 1e3])
+    space = ds.Reals(4, constraints=lambda a: [cp.norm(cp.multiply(1 / units, a) - 3) <= 0])
+    decision = ds.bayes_action(lambda a, x: np.sum((a / units - 10 * x) ** 2), X, space)
+    np.testing.assert_allclose(decision.action, 3 * units)

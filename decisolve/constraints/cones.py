@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import copy
 import math
+import traceback
+from functools import partial
 from typing import Any, NamedTuple
 
+import clarabel
+import cvxpy as cp
 import numpy as np
+from cvxpy.constraints import ExpCone, PowCone3D, PowConeND
+from cvxpy.reductions.solvers.conic_solvers.clarabel_conif import dims_to_solver_cones
+from scipy import sparse
+from scipy.sparse.linalg import lsmr
+from scipy.special import rel_entr
 
 from decisolve.arrays import Array
-from decisolve.constraints.duality import ROUNDING, rebalance
+from decisolve.constraints.duality import EMPTY, ROUNDING, rebalance
 from decisolve.errors import DecisionError, Infeasible
 from decisolve.spaces import Constraints
 
-EMPTY = "No action satisfies the bounds and constraints together. Loosen one of them."
 _EXAMPLE = "such as constraints=lambda a: [cost @ a <= budget, cvxpy.norm(a) <= 1]"
+
+Box = tuple[Array | float, Array | float]
 
 
 class Optimum(NamedTuple):
@@ -37,9 +47,6 @@ class Cones:
     """
 
     def __init__(self, constraints: Constraints, shape: tuple[int, ...]) -> None:
-        import cvxpy as cp
-        from scipy import sparse
-
         size = math.prod(shape)
         self._variable = cp.Variable(shape if len(shape) < 2 else size)
         action = self._variable if len(shape) < 2 else cp.reshape(self._variable, shape, order="C")
@@ -49,7 +56,12 @@ class Cones:
         # Outside its domain a function may still have a value, as 1 / a does, which would seem to satisfy a constraint.
         self._nonlinear += [limit for c in self._nonlinear for side in c.args for limit in side.domain]
         problem = cp.Problem(cp.Minimize(cp.sum(self._variable)), given)
-        data = _compile(problem)
+        if problem.is_mixed_integer():
+            raise DecisionError("The constraints use an integer cvxpy variable. Make it part of an Integers action.")
+        try:
+            data = problem.get_problem_data(cp.CLARABEL, ignore_dpp=True)[0]
+        except (ValueError, cp.error.ParameterError, cp.error.SolverError) as error:
+            raise DecisionError(f"cvxpy cannot compile the constraints: {error}") from error
         self._has_own_variables = len(problem.variables()) > 1
         self._dims = dims = data["dims"]
         # Only the action has a cost, which tells its columns from those that cvxpy added.
@@ -58,9 +70,9 @@ class Cones:
         limits, flat = np.array(data["b"]), dims.zero + dims.nonneg
         if (limits[dims.zero : flat] == -np.inf).any():
             raise Infeasible(EMPTY)
-        void = np.flatnonzero(limits[dims.zero : flat] == np.inf) + dims.zero
-        limits[void] = 0.0
-        matrix = sparse.csr_array(sparse.diags_array(np.isin(np.arange(len(limits)), void, invert=True) * 1.0) @ matrix)
+        # A limit of inf says nothing, and becomes 0 <= 0.
+        kept = (limits != np.inf) | (np.arange(len(limits)) < dims.zero) | (np.arange(len(limits)) >= flat)
+        matrix, limits = sparse.csr_array(sparse.diags_array(kept * 1.0) @ matrix), np.where(kept, limits, 0.0)
         if not (np.isfinite(matrix.data).all() and np.isfinite(limits).all()):
             raise DecisionError("The constraints hold NaN or an infinite coefficient. Give them finite numbers.")
 
@@ -73,7 +85,7 @@ class Cones:
         sizes = [1] * flat + [*dims.soc, *(n * (n + 1) // 2 for n in dims.psd)]
         sizes += [3] * (dims.exp + len(dims.p3d)) + [len(powers) + 1 for powers in getattr(dims, "pnd", [])]
         self._cone_of_row = np.repeat(np.arange(len(sizes)), sizes).astype(int)
-        self._unscaled = matrix, limits, self._cone_of_row, flat, len(dims.soc)
+        self._unscaled = matrix, limits, self._cone_of_row, dims
         self._matrix, self._limits, self.scale = _equilibrate(*self._unscaled, np.zeros(size))
 
     def scaled_for(self, slopes: Array) -> Cones:
@@ -85,7 +97,7 @@ class Cones:
     def holds(self, action: Array, slack: float = ROUNDING) -> bool:
         """Whether a flat action satisfies what `linear` leaves out, to `slack` times the size of its two sides."""
         if self._has_own_variables:
-            nearest = self.minimize(action, np.diag(self.scale**-2.0), np.zeros((1, len(action))), np.zeros(1))
+            nearest = self.nearest(action)
             reach = 1e-6 * (self.scale + np.abs(action))
             return nearest is not None and bool((np.abs(nearest.point - action) <= reach).all())
         self._variable.save_value(action.reshape(self._variable.shape))
@@ -100,47 +112,39 @@ class Cones:
                         return False
         return True
 
+    def nearest(self, action: Array, box: Box = (-np.inf, np.inf)) -> Optimum | None:
+        """The feasible action nearest to a flat one, in units of `scale`."""
+        return self.minimize(action, box, np.diag(self.scale**-2.0))
+
     def minimize(
-        self,
-        centre: Array,
-        curvature: Array,
-        slopes: Array,
-        errors: Array,
-        box: tuple[Array | float, Array | float] = (-np.inf, np.inf),
-        reach: Array | float = 0.0,
+        self, centre: Array, box: Box, curvature: Any = 0.0, slopes: Any = 0.0, errors: Any = 0.0, reach: Any = 0.0
     ) -> Optimum | None:
         """Minimise `max(slopes @ s - errors) + s @ curvature @ s / 2` over the actions `centre + s` in `box`.
 
         `reach` is the size of step expected, which matters only where the constraints have no size of their own.
         Returns None if the solver fails.
         """
-        from scipy import sparse
-
         size, total = len(centre), self._matrix.shape[1]
         limits = self._limits - self._matrix[:, :size] @ (centre / self.scale)
         least = 1e-9 if self._limits.any() else np.max(np.abs(reach) / self.scale)
         zoom = max(np.abs(limits).max(initial=0), least) or 1.0
         scale = zoom * self.scale
-        slopes, curvature = slopes * scale, curvature * scale * scale[:, None]
+        slopes, curvature = np.atleast_2d(slopes * scale), curvature * scale * scale[:, None]
         unit = np.abs(slopes[np.argmin(errors)]).max() or np.abs(curvature).max() or 1.0
 
         # The last variable stands above every plane of the objective.
-        rows, room = np.column_stack([slopes / unit, -np.ones(len(slopes))]), errors / unit
+        rows, room = np.column_stack([slopes / unit, -np.ones(len(slopes))]), np.atleast_1d(errors / unit)
         rows = np.concatenate([rows, -np.eye(size, size + 1), np.eye(size, size + 1)])
         room = np.concatenate([room, (centre - box[0]) / scale, (box[1] - centre) / scale])
         finite = np.isfinite(room)
         rows, room = rows[finite], room[finite]
         norms = np.maximum(np.abs(rows).max(axis=1), np.abs(room))
         rows = rows / norms[:, None]
-        added = [sparse.coo_array(rows[:, :-1]), sparse.coo_array((len(rows), total - size)), rows[:, -1:]]
-        matrix = sparse.vstack(
-            [sparse.hstack([self._matrix, sparse.coo_array((len(limits), 1))]), sparse.hstack(added)]
-        )
+        added = np.column_stack([rows[:, :-1], np.zeros((len(rows), total - size)), rows[:, -1]])
+        matrix = sparse.vstack([sparse.hstack([self._matrix, sparse.coo_array((len(limits), 1))]), added], format="csc")
         quadratic = sparse.csc_array(np.triu(curvature / unit))
         quadratic.resize(total + 1, total + 1)
-        cost = np.zeros(total + 1)
-        cost[-1] = 1.0
-        found = self._solve(quadratic, cost, matrix.tocsc(), np.concatenate([limits / zoom, room / norms]))
+        found = self._solve(quadratic, matrix, np.concatenate([limits / zoom, room / norms]))
         if found is None:
             return None
         point, duals = found
@@ -150,10 +154,8 @@ class Cones:
         weights, of_cones = (own / norms)[: len(slopes)], duals[: len(limits)] * unit / zoom
         return Optimum(centre + scale * point[:size], weights, of_cones, *pressed[len(slopes) :].reshape(2, size))
 
-    def cut(self, duals: Array) -> tuple[Array, float] | None:
-        """The inequality `row @ a <= limit` that a dual point proves, if the added variables cancel from it."""
-        from scipy import sparse
-
+    def cut(self, duals: Array) -> tuple[Array, Array] | None:
+        """The one row (A, b), with `A @ a <= b`, that a dual point proves, if the added variables cancel from it."""
         size, count = len(self.scale), len(duals)
         largest = np.abs(duals).max(initial=0)
         if not 0 < largest < np.inf:
@@ -165,19 +167,17 @@ class Cones:
         factors = rebalance(added, np.ones(len(limits)), np.zeros(added.shape[1]), noise)
         if (np.abs(factors @ added) > 10 * ROUNDING * noise * factors.max()).any():
             return None
-        row, limit = largest * (factors @ rows[:, :size]) / self.scale, float(largest * factors @ limits)
+        row, limit = largest * (factors @ rows[:, :size]) / self.scale, largest * factors @ limits
         # Far out, the products overflow or lose their digits.
-        return (row, limit) if 1e-150 < np.abs(row).max() < 1e150 and np.isfinite(limit) else None
+        return (row[None], limit[None]) if 1e-150 < np.abs(row).max() < 1e150 and np.isfinite(limit) else None
 
-    def _solve(self, quadratic: Any, cost: Array, matrix: Any, limits: Array) -> tuple[Array, Array] | None:
-        import clarabel
-        from cvxpy.reductions.solvers.conic_solvers.clarabel_conif import dims_to_solver_cones
-
+    def _solve(self, quadratic: Any, matrix: Any, limits: Array) -> tuple[Array, Array] | None:
         settings = clarabel.DefaultSettings()
         settings.verbose = settings.presolve_enable = settings.chordal_decomposition_enable = False
         settings.max_threads = 1
         settings.tol_feas = settings.tol_gap_abs = settings.tol_gap_rel = 1e-13
         cones = [*dims_to_solver_cones(self._dims), clarabel.NonnegativeConeT(len(limits) - len(self._limits))]
+        cost = np.append(np.zeros(self._matrix.shape[1]), 1.0)
         result = clarabel.DefaultSolver(quadratic, cost, matrix, limits, cones, settings).solve()
         point, duals = np.array(result.x), np.array(result.z)
         # A run that stalls short of these tight tolerances is still of use: callers check all that they take from it.
@@ -188,9 +188,6 @@ class Cones:
 
 def _excess(constraint: Any) -> Array:
     """How far a constraint is broken. For these cones, cvxpy's own `residual` would run a solver."""
-    from cvxpy.constraints import ExpCone, PowCone3D, PowConeND
-    from scipy.special import rel_entr
-
     if not isinstance(constraint, ExpCone | PowCone3D | PowConeND):
         return np.abs(constraint.residual)
     *sides, last = (np.asarray(side.value) for side in constraint.args)
@@ -203,8 +200,6 @@ def _excess(constraint: Any) -> Array:
 
 
 def _read(constraints: Constraints, action: Any) -> list[Any]:
-    import cvxpy as cp
-
     try:
         given = constraints(action)
     except Exception as error:
@@ -232,12 +227,8 @@ def _read(constraints: Constraints, action: Any) -> list[Any]:
 
 def _is_syntax_error(error: Exception) -> bool:
     """Whether cvxpy refused an operation, as opposed to the user's own code failing."""
-    trace = error.__traceback__
-    while trace is not None and trace.tb_next is not None:
-        trace = trace.tb_next
-    if trace is None:
-        return False
-    module, function = trace.tb_frame.f_globals.get("__name__", ""), trace.tb_frame.f_code.co_name
+    frame = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
+    module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
     return (
         module.startswith(("cvxpy", "jax"))
         or (module.startswith(("pandas", "numpy")) and function in ("dot", "_wrapreduction", "_wrapfunc"))
@@ -245,53 +236,36 @@ def _is_syntax_error(error: Exception) -> bool:
     )
 
 
-def _compile(problem: Any) -> dict[str, Any]:
-    import cvxpy as cp
-
-    if problem.is_mixed_integer():
-        raise DecisionError("The constraints use an integer cvxpy variable. Make it part of an Integers action.")
-    try:
-        return problem.get_problem_data(cp.CLARABEL, ignore_dpp=True)[0]
-    except (ValueError, cp.error.ParameterError, cp.error.SolverError) as error:
-        raise DecisionError(f"cvxpy cannot compile the constraints: {error}") from error
-
-
-def _equilibrate(
-    matrix: Any, limits: Array, cone_of_row: Array, flat: int, socs: int, slopes: Array
-) -> tuple[Any, ...]:
+def _equilibrate(matrix: Any, limits: Array, cone_of_row: Array, dims: Any, slopes: Array) -> tuple[Any, Array, Array]:
     """Scale cones and columns so that the logarithms of the coefficients are least, which undoes any units.
 
-    cvxpy writes a square as p * q >= |x|^2 with p = 1, through the rows p + q and p - q of a second-order cone.
-    Such a cone may also trade a factor between p and q, without which a large square loses every digit.
-    What that leaves open is settled so that the action's `slopes`, other than 0, come out alike.
+    Two kinds of cone may also trade a factor between their rows, without which a large square or logarithm loses every
+    digit. cvxpy writes a square as p * q >= |x|^2 with p = 1, through the rows p + q and p - q of a second-order cone.
+    In y * exp(x / y) <= z, a factor of z is a shift of x. The rest is settled so that the `slopes` come out alike.
     """
-    from scipy import sparse
-    from scipy.sparse.linalg import lsmr
-
-    count, size = matrix.shape
+    (count, size), flat, eye = matrix.shape, dims.zero + dims.nonneg, partial(sparse.eye_array, format="csr")
     if not count:
         return matrix, limits, np.ones(size)
-    heads = np.searchsorted(cone_of_row, np.arange(flat, flat + socs))
-    heads = heads[np.bincount(cone_of_row)[flat : flat + socs] > 2]
+    heads = np.searchsorted(cone_of_row, flat + np.flatnonzero(np.array(dims.soc) > 2))
     first, second = abs(matrix[heads]), abs(matrix[heads + 1])
     heads = heads[(abs(first - second).sum(axis=1) == 0) & (first.sum(axis=1) > 0)]
-    turn = sparse.eye_array(count, format="lil")
+    exps = np.searchsorted(cone_of_row, flat + len(dims.soc) + len(dims.psd) + np.arange(dims.exp))
+    turn = eye(count).tolil()
     turn[heads, heads + 1] = turn[heads + 1, heads] = 1.0
     turn[heads + 1, heads + 1] = -1.0
     whole = sparse.coo_array(turn.tocsr() @ sparse.hstack([matrix, limits[:, None]]))
     whole.eliminate_zeros()
 
     # A row's logarithm is that of its cone, plus or minus the factor traded; the limits keep their size.
-    trades = sparse.lil_array((count, len(heads)))
-    trades[heads, np.arange(len(heads))], trades[heads + 1, np.arange(len(heads))] = 1.0, -1.0
-    of_row = sparse.hstack([sparse.eye_array(cone_of_row[-1] + 1, format="csr")[cone_of_row], trades], format="csr")
-    system = sparse.hstack([of_row[whole.row], sparse.eye_array(size + 1, size, format="csr")[whole.col]], format="csr")
+    trades = sparse.vstack([eye(count)[heads] - eye(count)[heads + 1], eye(count)[exps + 2]]).T
+    of_row = sparse.hstack([eye(cone_of_row[-1] + 1)[cone_of_row], trades], format="csr")
+    system = sparse.hstack([of_row[whole.row], eye(size + 1, size)[whole.col]], format="csr")
     known = np.flatnonzero(slopes)
-    hints = sparse.eye_array(size, system.shape[1], k=of_row.shape[1], format="csr")[known]
-    system = sparse.vstack([system, 0.1 * (hints[1:] - hints[:-1])])
-    wanted = np.append(np.log2(np.abs(whole.data)), 0.1 * np.diff(np.log2(np.abs(slopes[known]))))
-    logs = lsmr(system, -wanted, atol=1e-7, btol=1e-7, maxiter=500)[0].round()
+    hints = 0.1 * eye(size, system.shape[1], k=of_row.shape[1])[known]
+    wanted = -np.append(np.log2(np.abs(whole.data)), 0.1 * np.diff(np.log2(np.abs(slopes[known]))))
+    logs = lsmr(sparse.vstack([system, hints[1:] - hints[:-1]]), wanted, atol=1e-7, btol=1e-7, maxiter=500)[0].round()
     factors, scale = 2.0 ** (of_row @ logs[:-size]), 2.0 ** logs[-size:]
     factors[np.concatenate([heads, heads + 1])] /= 2
+    turn[exps, exps + 1] = np.log(factors[exps + 2] / factors[exps])
     whole = sparse.csr_array(turn.tocsr() @ (whole * factors[:, None] * np.append(scale, 1.0)))
     return whole[:, :-1], whole[:, [-1]].toarray().ravel(), scale[: len(slopes)]

@@ -1,15 +1,17 @@
 """Linear programs whose lower bounds are recomputed from multipliers, never taken on a solver's word."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
+import scipy  # It loads each of its parts on first use.
 
 from decisolve.arrays import Array
 
 # A sum counts as zero when it is this small beside its terms: what is left is rounding.
 ROUNDING = 1e-13
+EMPTY = "No action satisfies the bounds and constraints together. Loosen one of them."
+_OPTIONS = {"output_flag": False, "presolve": "off", "small_matrix_value": 1e-12, "simplex_iteration_limit": 50_000}
+_OPTIONS |= {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10}
 
 
 def rebalance(rows: Any, multipliers: Array, cost: Array, noise: Array | float = 0.0) -> Array:
@@ -25,12 +27,11 @@ def rebalance(rows: Any, multipliers: Array, cost: Array, noise: Array | float =
             break
         size[size == 0] = 1.0
         root = np.sqrt(multipliers)
+        system = (rows * root[:, None] / size).T, -residual / size
         if isinstance(rows, np.ndarray):
-            change = np.linalg.lstsq((rows * root[:, None] / size).T, -residual / size, rcond=1e-15)[0]
+            change = np.linalg.lstsq(*system, rcond=1e-15)[0]
         else:
-            from scipy.sparse.linalg import lsmr
-
-            change = lsmr((rows * root[:, None] / size).T, -residual / size, atol=1e-10, btol=1e-10, conlim=0)[0]
+            change = scipy.sparse.linalg.lsmr(*system, atol=1e-10, btol=1e-10, conlim=0)[0]
         multipliers = np.maximum(multipliers + root * change, floor * multipliers)
     return multipliers
 
@@ -74,12 +75,8 @@ class LinearProgram:
         self._columns = np.arange(size, dtype=np.int32)
         self._status = highspy.HighsModelStatus
         self._highs = highspy.Highs()
-        self._highs.setOptionValue("output_flag", False)
-        self._highs.setOptionValue("presolve", "off")
-        self._highs.setOptionValue("small_matrix_value", 1e-12)
-        self._highs.setOptionValue("simplex_iteration_limit", 50_000)
-        for side in ("primal", "dual"):
-            self._highs.setOptionValue(f"{side}_feasibility_tolerance", 1e-10)
+        for option in _OPTIONS.items():
+            self._highs.setOptionValue(*option)
         self._highs.addVars(size, np.zeros(size), np.zeros(size))
 
     def add(self, rows: Array, limits: Array) -> None:
@@ -127,8 +124,6 @@ def least_distance(rows: Array, limits: Array) -> tuple[Array, Array] | None:
 
     This is Lawson and Hanson's reduction to non-negative least squares. It is accurate when y is about 1 long.
     """
-    from scipy.optimize import nnls
-
     # The margin keeps rounding from making the two sides of an equality contradict each other.
     margin = 0.1 * ROUNDING * np.sqrt(np.einsum("ij,ij->i", rows, rows))
     columns = np.column_stack([rows, limits + margin])
@@ -137,23 +132,19 @@ def least_distance(rows: Array, limits: Array) -> tuple[Array, Array] | None:
     columns /= norms[:, None]
     if not np.isfinite(norms).all():
         return None
-    target = np.zeros(columns.shape[1])
-    target[-1] = -1.0
     try:
-        weights, distance = nnls(columns.T, target, maxiter=20 * sum(columns.shape))
+        weights, distance = scipy.optimize.nnls(
+            columns.T, np.append(np.zeros(rows.shape[1]), -1.0), maxiter=20 * sum(columns.shape)
+        )
     except RuntimeError:
         return None
     if distance < 1e-9:
         return None
     # Summing the rows would cancel badly when they nearly oppose, so the active ones are solved as equalities.
-    active = weights > 0
-    point = _shortest_solution(columns[active, :-1], limits[active] / norms[active])
+    active, point = weights > 0, np.zeros(rows.shape[1])
+    if active.any():
+        values = limits[active] / norms[active]
+        point = scipy.linalg.lstsq(columns[active, :-1], values, cond=1e-15, lapack_driver="gelsy", check_finite=False)[
+            0
+        ]
     return point, weights / norms / distance**2
-
-
-def _shortest_solution(rows: Array, values: Array) -> Array:
-    from scipy.linalg import lstsq
-
-    if not len(rows):
-        return np.zeros(rows.shape[1])
-    return lstsq(rows, values, cond=1e-15, lapack_driver="gelsy", check_finite=False)[0]

@@ -6,14 +6,18 @@ import copy
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
+import scipy  # It loads each of its parts on first use.
 
 from decisolve.arrays import Array
-from decisolve.constraints.cones import EMPTY, Cones, Optimum
-from decisolve.constraints.duality import ROUNDING, LinearProgram, least_distance
+from decisolve.constraints.duality import EMPTY, ROUNDING, LinearProgram, least_distance
 from decisolve.errors import DecisionError, Infeasible
 from decisolve.spaces import Integers, Intervals, Region, Simplex, Space
+
+if TYPE_CHECKING:
+    from decisolve.constraints.cones import Cones, Optimum
 
 # Tangent planes to the cones that one call may look for, and that a set may in all.
 CUTS_PER_CALL = 32
@@ -27,12 +31,14 @@ def feasible_set(region: Region, row: int = 0) -> FeasibleSet:
 
 def feasible_sets(region: Region) -> Iterator[FeasibleSet]:
     """The feasible set of each problem in turn. The constraints are read and compiled once for all of them."""
-    space = region.space
-    cones = None if space.constraints is None else Cones(space.constraints, space.shape)
+    space, cones = region.space, None
+    if space.constraints is not None:
+        from decisolve.constraints.cones import Cones  # It imports cvxpy, which is slow.
+
+        cones = Cones(space.constraints, space.shape)
+    moved = (region.lower[1:] != region.lower[:-1]) | (region.upper[1:] != region.upper[:-1])
     for row, (lower, upper) in enumerate(zip(region.lower, region.upper)):
-        if row == 0 or not (
-            np.array_equal(lower, region.lower[row - 1]) and np.array_equal(upper, region.upper[row - 1])
-        ):
+        if row == 0 or moved[row - 1].any():
             feasible = FeasibleSet(space, np.ravel(lower), np.ravel(upper), cones)
         yield feasible
 
@@ -46,6 +52,7 @@ class FeasibleSet:
         upper: The greatest, likewise.
         rows: With `limits`, the other linear constraints: `rows @ a <= limits`.
         cones: The constraints that are not linear, if any.
+        linear: The rows and limits, joined by tangent planes to the cones as those are found. An equality is two rows.
         whole: Whether actions are whole numbers.
         scale: The size of each entry that the bounds and constraints suggest.
         point: Some feasible action.
@@ -60,16 +67,9 @@ class FeasibleSet:
         self.cones = cones if cones is not None and cones.curved else None
         self.scale = np.ones(len(lower)) if cones is None else cones.scale
         self._program = cones
-        self._cuts, self._cuts_left = (self.rows, self.limits), MAX_CUTS
+        self.linear, self._cuts_left = (self.rows, self.limits), MAX_CUTS
+        self.point = np.empty(0)  # Until one is found, the set may prove empty.
         self.point = self.project(np.zeros(self.shape)).ravel()
-
-    @property
-    def linear(self) -> tuple[Array, Array]:
-        """(A, b) such that, besides the bounds, every feasible action has `A @ a.ravel() <= b`.
-
-        An equality is two rows. Tangent planes to the cones join them as they are found.
-        """
-        return self._cuts
 
     def scaled_for(self, slopes: Array) -> FeasibleSet:
         """The same set, with its cones and its interior in units that suit a risk with these slopes."""
@@ -136,13 +136,17 @@ class FeasibleSet:
         if self.cones is None or self.cones.holds(near):
             return near
         # The solver's answer may be a hair outside, so it is drawn towards the interior, as little as will do.
-        found = self._nearest_curved(point)
+        found = self.cones.nearest(point, (self.lower, self.upper))
         near = self.nearest_linear(point if found is None else found.point)
         if self.has_interior:
             return self.retract(near)
-        if self.cones.holds(near, 1e-9):
+        # With no room, as in norm(a - plan) <= 0, no float may hold. One that the solver leaves in place will do.
+        again = self.cones.nearest(near)
+        if self.cones.holds(near, 1e-9) or (again is not None and np.allclose(again.point, near, rtol=1e-10, atol=0)):
             return near
-        raise Infeasible(EMPTY)
+        if not len(self.point):
+            raise Infeasible(EMPTY)
+        return self.point
 
     def retract(self, point: Array) -> Array:
         """A flat action at the edge of the set, on the way from `point` to the interior. Quicker than `nearest`."""
@@ -168,11 +172,8 @@ class FeasibleSet:
         middle = np.where(low & high, ends[0] / 2 + ends[1] / 2, ends[0] + (low * 1.0 - high) * (1 + np.abs(ends[0])))
         if self._program is not None:
             # With nothing to minimise, an interior-point method stays far from every boundary.
-            size, box = len(middle), (self.lower, self.upper)
-            start = np.clip(0.0, *box)
-            found = self._program.minimize(start, np.zeros((size, size)), np.zeros((1, size)), np.zeros(1), box)
-            if found is not None:
-                middle = found.point
+            found = self._program.minimize(np.clip(0.0, self.lower, self.upper), (self.lower, self.upper))
+            middle = middle if found is None else found.point
         return self.nearest_linear(middle)
 
     @cached_property
@@ -185,8 +186,7 @@ class FeasibleSet:
         if self.cones is None or not self._cuts_left or self.cones.holds(point):
             return None
         self._cuts_left -= 1
-        found = self._nearest_curved(point)
-        return None if found is None else self._keep_cut(found.duals)
+        return self._keep_cut(self.cones.nearest(point, (self.lower, self.upper)))
 
     def within(self, lower: Array, upper: Array, rows: Array, limits: Array) -> Array:
         """Which boxes reach the bounds, and each of the rows on its own."""
@@ -226,14 +226,7 @@ class FeasibleSet:
             point[np.abs(point) < 1e-15 * np.abs(near)] = 0.0
         raise Infeasible(EMPTY)
 
-    def _nearest_curved(self, point: Array) -> Optimum | None:
-        assert self.cones is not None
-        flat = np.zeros((1, len(point))), np.zeros(1)
-        return self.cones.minimize(point, np.diag(self.scale**-2.0), *flat, (self.lower, self.upper))
-
     def _nearest_whole(self, point: Array) -> Array:
-        from scipy.optimize import milp
-
         near = np.round(self.nearest(point)) + 0.0
         size = len(point)
         for _ in range(200):
@@ -243,7 +236,7 @@ class FeasibleSet:
             # The step is split into its rise and its fall, whose sum is the distance moved.
             rows, limits = self.linear
             norms = 1e-3 * np.abs(rows).max(axis=1, initial=1e-300)
-            result = milp(
+            result = scipy.optimize.milp(
                 np.ones(2 * size),
                 integrality=np.ones(2 * size),
                 bounds=(0, np.concatenate([self.upper - near, near - self.lower])),
@@ -255,17 +248,13 @@ class FeasibleSet:
             if result.x is None:
                 break
             near = near + np.round(result.x[:size] - result.x[size:])
-        raise DecisionError(
-            "The search found no whole numbers that satisfy the constraints. Loosen them, or use Reals."
-        )
+        raise DecisionError("No whole numbers were found that satisfy the constraints. Loosen them, or use Reals.")
 
-    def _keep_cut(self, duals: Array) -> tuple[Array, Array] | None:
-        assert self.cones is not None
-        if (cut := self.cones.cut(duals)) is None:
+    def _keep_cut(self, found: Optimum | None) -> tuple[Array, Array] | None:
+        if self.cones is None or found is None or (cut := self.cones.cut(found.duals)) is None:
             return None
-        rows, limits = cut[0][None], np.array([cut[1]])
-        self._cuts = np.concatenate([self._cuts[0], rows]), np.concatenate([self._cuts[1], limits])
-        return rows, limits
+        self.linear = np.concatenate([self.linear[0], cut[0]]), np.concatenate([self.linear[1], cut[1]])
+        return cut
 
     @cached_property
     def _box(self) -> tuple[Array, Array]:
@@ -275,9 +264,7 @@ class FeasibleSet:
         directions = np.concatenate([np.eye(size), -np.eye(size)])
         if self.cones is not None:
             for direction in directions:
-                found = self.cones.minimize(self.point, np.zeros((size, size)), direction[None], np.zeros(1), box)
-                if found is not None:
-                    self._keep_cut(found.duals)
+                self._keep_cut(self.cones.minimize(self.point, box, slopes=direction[None]))
         scale = self.scale * (np.max(np.abs(self.point) / self.scale) or 1.0)
         program = LinearProgram(size)
         program.add(self.linear[0] * scale, self.linear[1])
@@ -304,15 +291,11 @@ def _own_rows(space: Space) -> tuple[Array, Array]:
 def _fold_bounds(lower: Array, upper: Array, rows: Array, limits: Array, whole: bool) -> tuple[Array, ...]:
     """Move the rows that touch one entry, or none, into the bounds."""
     lower, upper, touched = lower.copy(), upper.copy(), np.count_nonzero(rows, axis=1)
-    for row, limit in zip(rows[touched == 1], limits[touched == 1]):
-        entry = np.flatnonzero(row)[0]
-        edge = limit / row[entry] + 0.0
-        if whole:
-            edge = np.floor(edge + ROUNDING * abs(edge)) if row[entry] > 0 else np.ceil(edge - ROUNDING * abs(edge))
-        if row[entry] > 0:
-            upper[entry] = min(upper[entry], edge)
-        else:
-            lower[entry] = max(lower[entry], edge)
+    entries, factors = np.nonzero(rows[touched == 1])[1], rows[touched == 1].sum(axis=1)
+    room = limits[touched == 1] / np.abs(factors)
+    room = np.floor(room + ROUNDING * np.abs(room)) if whole else room
+    np.minimum.at(upper, entries[factors > 0], room[factors > 0] + 0.0)
+    np.maximum.at(lower, entries[factors < 0], 0.0 - room[factors < 0])
     if (lower - upper > ROUNDING * np.abs(lower)).any() or (limits[touched == 0] < 0).any():
         raise Infeasible(EMPTY)
     upper = np.maximum(lower, upper)

@@ -63,16 +63,20 @@ class BlackBox(Loss):
 
         def works(function: Function, field: str) -> bool:
             with suppress(Exception):
-                box = replace(self, function=_fail, **{field: function})  # type: ignore[arg-type]
+                # Without a function for single calls, it cannot fall back on them unnoticed.
+                box = replace(self, function=None, **{field: function})  # type: ignore[arg-type]
                 found = box.values(actions, states, params)
                 return close(found, expected) and bool((np.isnan(found) == np.isnan(expected)).all())
             return False
 
         layouts: list[Function] = [self.function, partial(_draws_first, self.function, actions.ndim - 2)]
         over_draws = next((f for f in layouts if works(f, "over_draws")), None)
-        if over_draws is None and self._returns_jax(actions, states, params):
-            mapped = partial(_mapped, self.function)
-            over_draws = mapped if works(mapped, "over_draws") else None
+        if over_draws is None:
+            with suppress(Exception), jax.enable_x64(True), np.errstate(all="ignore"):
+                pair = next(self._pairs(actions, states, table_shape(actions, states, params)))
+                if isinstance(self.function(*pair, **map_states(np.ndarray.item, params)), jax.Array):
+                    mapped = partial(_mapped, self.function)
+                    over_draws = mapped if works(mapped, "over_draws") else None
         over_pairs = next((f for f in layouts if works(f, "over_pairs")), None)
         return replace(self, over_draws=over_draws, over_pairs=over_pairs)
 
@@ -85,14 +89,8 @@ class BlackBox(Loss):
         actions, states = actions[None], map_states(lambda leaf: leaf[None], states)
         return list(self._pairs(actions, states, table_shape(actions, states, {})))
 
-    def _returns_jax(self, actions: Array, states: States, params: Params) -> bool:
-        with suppress(Exception), jax.enable_x64(True), np.errstate(all="ignore"):
-            pair = next(self._pairs(actions, states, table_shape(actions, states, params)))
-            return isinstance(self.function(*pair, **map_states(np.ndarray.item, params)), jax.Array)
-        return False
-
     def _one_action(self, actions: Array, states: States, params: Params) -> Array | None:
-        action, draws = self._typed(actions)[0, 0], map_states(lambda leaf: _draws_last(leaf[0]).copy(), states)
+        action, draws = self._typed(actions)[0, 0], map_states(lambda leaf: np.moveaxis(leaf[0], 0, -1).copy(), states)
         keywords = map_states(np.ndarray.item, params)
         try:
             found = _on_arrays(self.over_draws, action if action.ndim else action.item(), draws, keywords)
@@ -104,7 +102,7 @@ class BlackBox(Loss):
         if self.over_pairs is None:
             return None
         shape = table_shape(actions, states, params)
-        spread = lambda array: _draws_last(_flat(array, shape))
+        spread = lambda array: np.moveaxis(_flat(array, shape), 0, -1)
         keywords = {name: spread(value[:, None]) for name, value in params.items()}
         with suppress(*_MATH_ERRORS):
             found = _on_arrays(self.over_pairs, spread(self._typed(actions)), map_states(spread, states), keywords)
@@ -215,10 +213,6 @@ def _flat(array: Array, shape: tuple[int, ...]) -> Array:
     return table.reshape(-1, *array.shape[2:])
 
 
-def _draws_last(array: Array) -> Array:
-    return array if array.ndim == 1 else np.moveaxis(array, 0, -1)
-
-
 def _draws_first(function: Function, rank: int, action: Any, draws: States, /, **params: Any) -> Any:
     """For a function that finds the entries of a vector on the last axis, as `np.sum(a - x, axis=-1)` does."""
     first = lambda array: np.moveaxis(array, -1, 0)
@@ -227,7 +221,3 @@ def _draws_first(function: Function, rank: int, action: Any, draws: States, /, *
 
 def _mapped(function: Function, action: Any, draws: States, /, **params: Any) -> Any:
     return jax.vmap(lambda state: function(action, state, **params), in_axes=-1)(draws)
-
-
-def _fail(*_: Any, **__: Any) -> None:
-    raise NotImplementedError

@@ -1,11 +1,10 @@
 """A seeded global search with a polish, for vector actions about which nothing can be proven."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import scipy  # It loads each of its parts on first use.
 
 from decisolve.arrays import Array, map_states
 from decisolve.blocks import checkpoint
@@ -172,8 +171,6 @@ class _Search:
             high = np.minimum(np.maximum(high, self.best + width), self.upper)
 
     def _evolve(self, low: Array, high: Array, draws: Array | None) -> None:
-        from scipy.optimize import differential_evolution
-
         size = len(low)
         population = int(np.clip(15 * size, 30, 120))
         cost = population * (max(size / 4, 1) if self.objective.loss.traced else 1)
@@ -207,7 +204,7 @@ class _Search:
             level = np.quantile(risks, 0.9) - risks.min() < 1e-3 * (medians[0] - risks.min()) < np.inf
             return bool(failure) or level or np.ptp(intermediate_result.population, axis=0).max() < 1e-3
 
-        differential_evolution(
+        scipy.optimize.differential_evolution(
             energies,
             [(0, 1)] * size,
             strategy="randtobest1bin",
@@ -246,8 +243,7 @@ class _Search:
 
     def _descend(self, width: Array) -> None:
         """Quasi-Newton steps within the constraints, on autodiff slopes or on central differences."""
-        slope_at = self._slopes(width)
-        point, risk, slope = self.best, self.risk, slope_at(self.best)
+        point, risk, slope = self.best, self.risk, self._slope(self.best, width)
         curvature = np.diag(10 * np.linalg.norm(slope * width) / width**2)
         for _ in range(50 + 10 * len(point)):
             if not (np.isfinite(curvature).all() and np.isfinite(slope).all() and (np.diag(curvature) > 0).all()):
@@ -262,34 +258,34 @@ class _Search:
                     break
             else:
                 break
-            moved_slope, travel = slope_at(moved), moved - point
-            curvature = _updated(curvature, travel, moved_slope - slope)
+            moved_slope, travel = self._slope(moved, width), moved - point
+            # The BFGS update, with Powell's damping to keep it positive.
+            pushed, change = curvature @ travel, moved_slope - slope
+            expected, seen = travel @ pushed, travel @ change
+            if seen < 0.2 * expected:
+                change = pushed + 0.8 * expected / (expected - seen) * (change - pushed)
+            curvature = curvature - np.outer(pushed, pushed) / expected + np.outer(change, change) / (travel @ change)
             point, risk, slope = moved, moved_risk, moved_slope
-            if np.max(np.abs(travel) / width) < 1e-11 or np.max(np.abs(travel) / width) > 1e12:
+            if not 1e-11 <= np.max(np.abs(travel) / width) <= 1e12:
                 break
         if self.feasible.holds(point):
             self.best, self.risk = point, risk
 
-    def _slopes(self, width: Array) -> Callable[[Array], Array]:
-        def traced(point: Array) -> Array:
+    def _slope(self, point: Array, width: Array) -> Array:
+        if self.objective.loss.traced:
             return np.ravel(self.objective.risk_and_slope(point.reshape(self.feasible.shape))[1])
-
-        def differenced(point: Array) -> Array:
-            moves = np.diag(np.maximum(1e-6 * width, 1e3 * np.spacing(np.abs(point))))
-            sides = np.clip(point + np.stack([moves, -moves]), self.feasible.lower, self.feasible.upper)
-            ahead, behind = self.risks(sides).reshape(2, -1)
-            run = np.diag(sides[0] - sides[1])
-            return np.where(run > 0, (ahead - behind) / run, 0.0)
-
-        return traced if self.objective.loss.traced else differenced
+        moves = np.diag(np.maximum(1e-6 * width, 1e3 * np.spacing(np.abs(point))))
+        sides = np.clip(point + np.stack([moves, -moves]), self.feasible.lower, self.feasible.upper)
+        ahead, behind = self.risks(sides).reshape(2, -1)
+        run = np.diag(sides[0] - sides[1])
+        return np.where(run > 0, (ahead - behind) / run, 0.0)
 
     def _poll(self, width: Array) -> None:
         """Try steps along entries and between pairs of them, ever shorter, which needs no slopes."""
         size, reach = len(width), 2.0**-4
-        unit = np.eye(size)
+        unit, (first, second) = np.eye(size), np.triu_indices(size, 1)
         for _ in range(100 + 20 * size * self.feasible.whole):
             steps = np.maximum(np.round(reach * width), 1) if self.feasible.whole else reach * width
-            first, second = np.triu_indices(size, 1)
             pairs = self.random.permutation(len(first))[: 500 if self.feasible.whole else size]
             sign = -1 if len(self.feasible.rows) else self.random.choice([-1, 1], (len(pairs), 1))
             moves = np.concatenate([unit, unit[first[pairs]] + sign * unit[second[pairs]]]) * steps
@@ -300,13 +296,3 @@ class _Search:
             self.best, self.risk, reach = start, before, reach / 4
             if reach < 1e-10 or (self.feasible.whole and (steps == 1).all()):
                 break
-
-
-def _updated(curvature: Array, travel: Array, change: Array) -> Array:
-    """The BFGS update, with Powell's damping to keep it positive."""
-    pushed = curvature @ travel
-    expected, seen = travel @ pushed, travel @ change
-    if seen < 0.2 * expected:
-        mix = 0.8 * expected / (expected - seen)
-        change = mix * change + (1 - mix) * pushed
-    return curvature - np.outer(pushed, pushed) / expected + np.outer(change, change) / (travel @ change)

@@ -91,9 +91,7 @@ class _Points:
             move = np.where(fits, np.where((doubt < np.abs(newton)) | (count == 3), newton, careful), move)
         if whole:
             sides = np.where(open_left, -1, np.nan_to_num(left) + 1), np.where(open_right, 1, np.nan_to_num(right) - 1)
-            move = np.clip(
-                np.round(move), np.where(open_left, -np.inf, sides[0]), np.where(open_right, np.inf, sides[1])
-            )
+            move = np.round(move).clip(np.where(open_left, -np.inf, sides[0]), np.where(open_right, np.inf, sides[1]))
             move = np.where(move == 0, np.where(sides[1] > 0, 1, -1), move)
             done |= (sides[0] >= 0) & (sides[1] <= 0)
         trial = np.clip(self.best + move, self.lower, self.upper)

@@ -5,13 +5,13 @@ scanned on all draws: at the posterior's scale, wider while the edge is best, fi
 """
 
 import numpy as np
+import scipy  # It loads each of its parts on first use.
 
 from decisolve.arrays import Array
 from decisolve.blocks import BLOCK_NUMBERS
 from decisolve.losses.black_box import takes_arrays
-from decisolve.solvers.black_box.audit import has_surprises
 from decisolve.solvers.black_box.interpolation import find_floor
-from decisolve.solvers.black_box.survey import OTHER_UNITS, is_near_zero, location, survey, wide_actions
+from decisolve.solvers.black_box.survey import OTHER_UNITS, has_surprises, is_near_zero, location, survey, wide_actions
 from decisolve.solvers.failures import no_finite_risk, no_minimum
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.solution import Solution
@@ -78,7 +78,7 @@ class _Line:
         # Floors need the losses of the neighbours too, which would take too much memory to keep.
         if floors:
             places = np.unique(np.clip(places[:, None] + [-1, 0, 1], 0, len(self.actions) - 1))
-        step, last, floor = max(1, 2**16 // self.objective.count), np.inf, np.full(len(places), np.inf)
+        step, last, floor = max(1, 2**16 // self.objective.count), np.array(np.inf), np.full(len(places), np.inf)
         for start in range(0, len(places), step):
             some = places[start : start + step]
             losses = self.objective.losses(self.actions[some])
@@ -128,8 +128,12 @@ class _Line:
         dips = np.flatnonzero((self.risks <= np.minimum(left, right)) & (self.risks < np.maximum(left, right)))
         return dips[np.argsort(self.risks[dips], kind="stable")]
 
-    def _around(self, index: int) -> tuple[float, float]:
-        return self.actions[max(index - 1, 0)], self.actions[min(index + 1, len(self.actions) - 1)]
+    def _around_best(self) -> tuple[float, float]:
+        return tuple(self.actions.take(self._best() + np.array([-1, 1]), mode="clip"))
+
+    def _close_in(self, rounds: int, points: int) -> None:
+        for _ in range(rounds):
+            self._try(np.linspace(*self._around_best(), points))
 
     def _zoom(self, lowest: int, dips: int) -> None:
         """Split the cells with the `lowest` floors below the best risk, and those beside the best `dips`."""
@@ -139,23 +143,18 @@ class _Line:
         self._try(np.linspace(self.actions[cells], self.actions[cells + 1], 9 if self.points > 48 else 5).ravel(), True)
 
     def _refine(self) -> None:
-        from scipy.optimize import minimize_scalar
-
         if self.whole:
-            for _ in range(64):
-                self._try(np.linspace(*self._around(self._best()), 6))
-            return
+            return self._close_in(64, 6)
+
+        def risk(move: float, origin: float) -> float:
+            self._try([origin + move])
+            return min(self.risks[np.abs(self.actions - (origin + move)).argmin()], 1e300)
+
         for _ in range(2):
             # Brent's tolerance is relative to the action, so it works on the distance from the best point so far.
-            origin, (lo, hi) = self.actions[self._best()], self._around(self._best())
-
-            def risk(move: float, origin: float = origin) -> float:
-                self._try([origin + move])
-                return min(
-                    self.risks[np.searchsorted(self.actions, np.clip(origin + move, self.lower, self.upper))], 1e300
-                )
-
-            minimize_scalar(risk, bounds=(lo - origin, hi - origin), options={"xatol": 1e-9 * (hi - lo), "maxiter": 60})
+            origin, (lo, hi) = self.actions[self._best()], self._around_best()
+            options = {"xatol": 1e-9 * (hi - lo), "maxiter": 60}
+            scipy.optimize.minimize_scalar(risk, bounds=(lo - origin, hi - origin), args=(origin,), options=options)
         place = np.searchsorted(self.draws, self.actions[self._best()])
         self._try(self.draws[max(place - 1, 0) : place + 1])
 
@@ -164,8 +163,7 @@ class _Line:
         floor, finite = self.risks.min(), self.risks[np.isfinite(self.risks)]
         for end, sign, bound in ((0, -1, self.lower), (-1, 1, self.upper)):
             if np.isinf(bound) and self.risks[end] == floor and finite.max() > floor:
-                for _ in range(6):
-                    self._try(np.linspace(*self._around(self._best()), 8))
+                self._close_in(6, 8)
                 edge = self.actions[self._best()]
                 near, start = self.objective.risks(self.centre + (edge - self.centre) * np.array([0.8, 0.0]))
                 if 0 <= near - floor < 1e-9 * (start - floor):

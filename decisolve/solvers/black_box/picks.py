@@ -55,12 +55,8 @@ class Quantiles:
         objective = self._objective
         if objective.count <= count:
             anchors = np.where(True if self._live is None else self._live, self._anchors, self.anchors([0.5]))
-            return Picks(
-                objective,
-                np.broadcast_to(np.arange(objective.count), anchors.shape),
-                anchors,
-                np.zeros(objective.count - 1),
-            )
+            places = np.broadcast_to(np.arange(objective.count), anchors.shape)
+            return Picks(objective, places, anchors, np.zeros(objective.count - 1))
         levels = (1 - np.cos(np.linspace(0, np.pi, count))) / 2 if count > 1 else np.array([0.5])
         chosen, shares = np.hstack([self._at(levels), *self._outliers]), np.diff(levels)
         # An outlier may stand for rare draws of another kind. It adds to the error of a risk, but not to the risk.

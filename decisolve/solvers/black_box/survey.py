@@ -2,16 +2,18 @@
 
 The draws between two picks are taken to have losses between theirs, which gives each scanned risk an error. An action
 is ruled out when it is worse than the best by more than that. A jump, a spike or a near tie leaves it without a dip.
+The answer found in a dip stands only if `has_surprises` meets no loss of another kind among all the draws.
 """
 
-from __future__ import annotations
-
+from dataclasses import replace
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from decisolve.arrays import Array
+from decisolve.arrays import Array, leaves, map_states
+from decisolve.losses.black_box import takes_arrays
 from decisolve.solvers.black_box.picks import Picks, Quantiles
 from decisolve.solvers.objective import Objective
 from decisolve.spaces import Integers, Region
@@ -22,6 +24,9 @@ FINE = 256
 FOLLOWED = 0.03
 WIDENINGS = 5
 NARROWINGS = 3
+# The rivals of an answer that are tried on all draws, and the draws at each that cost little on arrays.
+RIVALS = 32
+CHEAP = 1024
 OTHER_UNITS = np.outer([-1, 1], np.logspace(-10, 14, 241)).ravel()
 
 
@@ -90,6 +95,40 @@ def survey(objective: Objective, region: Region) -> Dip:
             whole[rows] = part
         going &= ~found
     return dip
+
+
+def has_surprises(objective: Objective, region: Region, dip: Dip, actions: Array, losses: Array) -> Array:
+    """Which problems have a draw with a strange loss: among the `losses` at `actions`, or a low one elsewhere."""
+    seen = np.take_along_axis(losses, dip.seen, axis=1)
+    least, most = seen.min(axis=1, keepdims=True), seen.max(axis=1, keepdims=True)
+    floors = 2 * least - most
+    strange = (losses < floors) | (losses > 2 * most - least)
+    # Quantiles of a single number leave little room between them. Those of one entry say nothing of the others.
+    if sum(leaf[0, 0:1].size for leaf in leaves(objective.states)) == 1:
+        return objective.mean(strange) > 0
+
+    # Nor can a few draws tell how common huge losses are, which matters if there may be another dip.
+    huge = np.maximum(losses - least - 9 * (np.median(seen, axis=1)[:, None] - least), 0)
+    strange[~dip.convex & (objective.mean(huge) > 0.1 * objective.mean(losses - least))] = True
+
+    # A convex loss stays above its chord from the action to a neighbour, everywhere but between the two.
+    whole, reach = isinstance(region.space, Integers), np.abs(dip.body - actions).max(axis=0)
+    left, right = (np.clip(actions + sign * reach, region.lower, region.upper) - actions for sign in (-1, 1))
+    step = np.where(right > -left, right, left) / 4096
+    step = np.sign(step) if whole else (actions + step) - actions
+    slopes = np.where(dip.convex[:, None], (objective.losses(actions + step) - losses) / step[:, None], 0)
+    floors = np.where(dip.convex[:, None], losses - 1e-9 * (np.abs(losses) + most - least), floors)
+
+    # The rivals share out the draws, so that all of them together cost two passes.
+    stride = int(np.clip(losses.size // CHEAP if takes_arrays(objective.loss) else RIVALS, 1, RIVALS // 2))
+    for index, place in enumerate(np.linspace(-1, 1, RIVALS)):
+        some, move = slice(index % min(stride, objective.count), None, stride), np.where(place < 0, left, right)
+        move = np.round(move * place**2) if whole else move * place**2
+        part = replace(objective, states=map_states(itemgetter((slice(None), some)), objective.states))
+        rise = slopes[:, some] * move[:, None]
+        below = part.losses(actions + move) < floors[:, some] + rise - 1e-6 * np.abs(rise)
+        strange[:, some] |= below & (np.abs(move) >= np.abs(step))[:, None]
+    return objective.mean(strange) > 0
 
 
 def location(objective: Objective, region: Region) -> tuple[Array, Array]:

@@ -5,7 +5,7 @@ makes this Newton's method on a smooth loss, plus a multiple of the second momen
 for the curvature that many small kinks add up to. Neither depends on the units of the action.
 """
 
-from __future__ import annotations
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -119,16 +119,22 @@ class Bundle:
             self._refresh()
         elif not self.tangents.piecewise_linear:
             self._measure()
-            level = _level_part(self._curvature, self.centre - self._start)
-            refuse_level_ray(self.tangents, self.feasible, self.centre, level, self.noise, self.unit)
+            # Only the part of the way travelled along which the risk does not bend can go on for ever.
+            scale = np.sqrt(np.where(np.diag(self._curvature) > 0, np.diag(self._curvature), 1.0))
+            bends, directions = np.linalg.eigh(self._curvature / scale / scale[:, None])
+            level = directions[:, bends < 1e-10]
+            travel = level @ (level.T @ ((self.centre - self._start) * scale)) / scale
+            refuse_level_ray(self.tangents, self.feasible, self.centre, travel, self.noise, self.unit)
         self._refuse_endless(self.centre - self._start)
 
     def lower_bound(self, target: float) -> float:
         """A proven bound on the risk, with more work only while it is over `target` below the centre's."""
         best = -np.inf
         for _ in range(4):
-            best = max(best, self._prove(target))
-            if self.risk - best <= target or self._budget <= 0:
+            for bound in self._bounds(target):
+                if self.risk - (best := max(best, bound)) <= target:
+                    return best
+            if self._budget <= 0:
                 break
             self.feasible = self.feasible.scaled_for(self.typical)
             self._damp(1e-3)
@@ -241,39 +247,32 @@ class Bundle:
     def _bend(self) -> None:
         self._curvature, self._metric = self.tangents.curvature(self.centre), None
 
-    def _prove(self, target: float) -> float:
-        """Combine planes and constraints so that their slopes cancel, bringing in more of each as needed."""
-        step = self._step()
-        if step is None:
-            return -np.inf
+    def _bounds(self, target: float) -> Iterator[float]:
+        """Bounds from planes and constraints whose slopes cancel, with ever more of each."""
+        if (step := self._step()) is None:
+            return
         slopes, errors = self._slopes, self._errors(self._points, self._risks, self._slopes)
         weights, rows, limits = step.weights, step.rows, step.limits
-        bound = self._combine(slopes, errors, weights, rows, limits, step.free)
-        if self.risk - bound <= target:
-            return bound
+        yield self._combine(slopes, errors, weights, rows, limits, step.free)
 
         # Planes from either side of the centre, along each entry, can cancel whatever slope is left.
         around, gaps = self._surround(target, step.free)
         extra = np.minimum(1.0, 0.01 * target / np.maximum(gaps, 1e-300)) / (len(gaps) + 1)
         slopes, errors = np.concatenate([slopes, around]), np.concatenate([errors, gaps])
         weights = np.concatenate([weights * (1 - extra.sum()), extra])
-        bound = max(bound, self._combine(slopes, errors, weights, rows, limits, step.free))
-        if self.risk - bound <= target:
-            return bound
+        yield self._combine(slopes, errors, weights, rows, limits, step.free)
 
         # Beside a kink those planes are lopsided, so a master problem with almost no penalty chooses among them.
         light = Metric(1e-6 * (self._curvature + 1e-3 * self._moment))
         if (wide := proximal_step(self.feasible, self.centre, light, slopes, errors, target)) is not None:
-            mixed = wide.weights + 1e-3 * weights
-            bound = max(bound, self._combine(slopes, errors, mixed, wide.rows, wide.limits, wide.free))
-        if self.risk - bound <= target or self.feasible.cones is None:
-            return bound
+            yield self._combine(slopes, errors, wide.weights + 1e-3 * weights, wide.rows, wide.limits, wide.free)
 
         # If the risk is linear, only the cones curve: tilting the planes finds their tangents on either side.
-        tilts = np.diag(1e-4 * self.typical)[step.free]
-        steps = [step, *filter(None, map(self._step, np.concatenate([tilts, -tilts])))]
-        rows, limits = np.concatenate([s.rows for s in steps]), np.concatenate([s.limits for s in steps])
-        return max(bound, self._combine(slopes, errors, weights, rows / len(steps), limits / len(steps), step.free))
+        if self.feasible.cones is not None:
+            tilts = np.diag(1e-4 * np.where(self.typical > 0, self.typical, self.unit / self.reach))[step.free]
+            steps = [step, *filter(None, map(self._step, np.concatenate([tilts, -tilts])))]
+            rows, limits = np.concatenate([s.rows for s in steps]), np.concatenate([s.limits for s in steps])
+            yield self._combine(slopes, errors, weights, rows / len(steps), limits / len(steps), step.free)
 
     def _surround(self, target: float, free: Array) -> tuple[Array, Array]:
         """The slopes and errors of planes that touch the risk close to the centre."""
@@ -300,11 +299,3 @@ class Bundle:
             np.append(free, True),
             np.append(self.typical, 0.0),
         )
-
-
-def _level_part(curvature: Array, travel: Array) -> Array:
-    """The part of `travel` along which the risk does not bend."""
-    scale = np.sqrt(np.where(np.diag(curvature) > 0, np.diag(curvature), 1.0))
-    bends, directions = np.linalg.eigh(curvature / scale / scale[:, None])
-    level = directions[:, bends < 1e-10]
-    return level @ (level.T @ (travel * scale)) / scale

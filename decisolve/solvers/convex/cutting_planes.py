@@ -1,10 +1,9 @@
 """Minimise a convex risk over vectors, or under constraints, with a lower bound from its tangent planes."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -33,13 +32,13 @@ def solve_convex_vector(objective: Objective, region: Region, tol: float) -> Sol
     Two methods take the whole block at once: one for short sums over the entries, one for small smooth problems.
     Each problem that they leave unproven is then solved on its own, by the bundle method and linear programs.
     """
+    sets = feasible_sets(region)
     with np.errstate(all="ignore"):
         if region.lower[0].size <= _SHORT and splits_by_entry(objective, region):
-            quick, sets = solve_entrywise(solve_convex_scalar, objective, region, tol), feasible_sets(region)
+            quick = solve_entrywise(solve_convex_scalar, objective, region, tol)
             if isinstance(region.space, Intervals):
                 quick = replace(quick, risk=np.where(quick.action[:, 0] <= quick.action[:, 1], quick.risk, np.inf))
         else:
-            sets = feasible_sets(region)
             first = next(sets)
             sets = itertools.chain([first], sets)
             if not suits_newton(objective, region, first):
@@ -52,11 +51,9 @@ def solve_convex_vector(objective: Objective, region: Region, tol: float) -> Sol
         return quick.improved(np.flatnonzero(left), _solve_each(objective, region, problems, tol))
 
 
-def _solve_each(
-    objective: Objective, region: Region, problems: Iterable[tuple[int, FeasibleSet]], tol: float
-) -> Solution:
+def _solve_each(objective: Objective, region: Region, sets: Iterable[tuple[int, FeasibleSet]], tol: float) -> Solution:
     with one_blas_thread():
-        return Solution.join([_solve(objective.rows([i]), region.rows([i]), feasible, tol) for i, feasible in problems])
+        return Solution.join([_solve(objective.rows([i]), region.rows([i]), feasible, tol) for i, feasible in sets])
 
 
 def _solve(objective: Objective, region: Region, feasible: FeasibleSet, tol: float) -> Solution:
@@ -135,9 +132,7 @@ def draws_like_action(objective: Objective, size: int) -> list[Array]:
     return [draws for draws in flat if draws.shape[1] in (1, size)]
 
 
-def _snap(
-    tangents: Tangents, feasible: FeasibleSet, objective: Objective, centre: Array, reach: Array | float
-) -> Array:
+def _snap(tangents: Tangents, feasible: FeasibleSet, objective: Objective, centre: Array, reach: Any) -> Array:
     """`centre` with each entry that is within `reach` of a draw, or of 0, moved exactly onto it if that is no worse."""
     point, reach = centre.copy(), reach + 8 * np.spacing(np.abs(centre))
     for draws in [np.zeros((1, 1)), *draws_like_action(objective, len(centre))]:

@@ -3,8 +3,6 @@
 It is quick rather than thorough: what it cannot prove keeps an open gap, and goes on to the bundle method.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax
@@ -159,9 +157,8 @@ class _Block:
         return np.where(better, 1.0, np.where(trust == 1, 0.7, 0.2 * trust))
 
     def _evaluate(self, some: Array, points: Array, bends: bool) -> Array:
-        return self.runner.run(
-            _derivatives, (self.runner.objective.traced.graph, self.feasible.shape, bends), some, points
-        )
+        static = self.runner.objective.traced.graph, self.feasible.shape, bends
+        return self.runner.run(_derivatives, static, some, points)
 
     def _parts(self, state: Array) -> tuple[Array, Array, Array, Array]:
         """The risk, the deviation of the loss, the slope and the curvature."""

@@ -1,7 +1,5 @@
 """Linear programs over tangent planes: exact for sums of piecewise-linear entries, and branched for whole numbers."""
 
-from __future__ import annotations
-
 import heapq
 import itertools
 
@@ -11,7 +9,6 @@ from decisolve.arrays import Array
 from decisolve.blocks import checkpoint
 from decisolve.constraints.duality import LinearProgram
 from decisolve.solvers.convex.bundle import EPSILON, Bundle
-from decisolve.solvers.convex.lattice import whole_points
 
 ROUNDS = 150
 # Linear programs that branch and bound may solve, and the planes that they may hold.
@@ -19,6 +16,8 @@ MAX_PROGRAMS = 20_000
 MAX_PLANES = 5000
 # The numbers that a list of whole actions may hold: first to find a good action, then to prove it.
 LISTED = 2**14, 2**22
+# The most values that one entry of such a list takes on either side of its best.
+WIDEST = 8
 
 
 class OuterModel:
@@ -126,11 +125,8 @@ def solve_piecewise(bundle: Bundle) -> tuple[Array, float]:
         last, (point, heights) = point, found
         if model.add_tangents(point, heights) and (point != last).any():
             continue
-        at_edge = np.abs(point - model.origin) >= 0.999 * radius * model.scale
-        if (
-            not at_edge.any()
-            or model.risk + heights.sum() - model.bound(feasible.lower, feasible.upper) <= bundle.noise
-        ):
+        gap = model.risk + heights.sum() - model.bound(feasible.lower, feasible.upper)
+        if gap <= bundle.noise or (np.abs(point - model.origin) < 0.999 * radius * model.scale).all():
             break
         radius *= 4
     return feasible.nearest(point), model.bound(feasible.lower, feasible.upper)
@@ -191,7 +187,7 @@ class WholeSearch:
         curvature = self.tangents.curvature(bundle.centre)
         # A quadratic rises from its minimum by its curvature at least, and the centre's own gap limits how far that is.
         radius = 1.000001 * np.sqrt(2 * (np.fmax([self.risk - bound, bundle.risk - bound], 0) + bundle.noise)).sum()
-        points, complete = whole_points(bundle.centre, curvature, min(radius, 1e100), *box, most)
+        points, complete = _whole_points(bundle.centre, curvature, min(radius, 1e100), *box, most)
         points = points[self.feasible.within(points, points, *self.feasible.linear)]
         moves = points - bundle.centre
         ranked = points[np.argsort(moves @ bundle.slope + ((moves @ curvature) * moves).sum(axis=1) / 2)]
@@ -213,9 +209,7 @@ class WholeSearch:
             is_whole = np.abs(point - rounded).max() < 1e-7
             point = rounded if is_whole else point
             self._offer(rounded)
-            if level >= self.risk - self._slack or attempt == ROUNDS:
-                break
-            if len(model.program.limits) > MAX_PLANES:
+            if level >= self.risk - self._slack or attempt == ROUNDS or len(model.program.limits) > MAX_PLANES:
                 break
             if (is_whole or attempt < 3) and (cut := self.feasible.separate(point)) is not None:
                 model.restrict(*cut)
@@ -232,3 +226,37 @@ class WholeSearch:
             self._tried.add(point.tobytes())
             if (risk := self.tangents.risk(point)) < self.risk:
                 self.best, self.risk = point, risk
+
+
+def _whole_points(
+    centre: Array, curvature: Array, radius: float, lower: Array, upper: Array, most: int
+) -> tuple[Array, bool]:
+    """The whole a between bounds with `(a - centre) @ curvature @ (a - centre) <= radius**2`, and whether that is all.
+
+    This is Fincke and Pohst's enumeration, breadth first. Past `most` partial actions, the nearest are kept.
+    """
+    left = lower < upper
+    scale, spread = np.diag(curvature)[left] ** -0.5, np.zeros_like(curvature)
+    scaled = curvature[np.ix_(left, left)] * scale * scale[:, None]
+    if not (left.any() and np.isfinite(scaled).all() and np.linalg.cond(scaled) < 1e8):
+        return np.empty((0, len(centre))), False
+    spread[np.ix_(left, left)] = np.linalg.inv(scaled) * scale * scale[:, None]
+    points, costs, complete = centre[None], np.zeros(1), True
+    while left.any() and len(points):
+        checkpoint()
+        # The entry with the least room comes first, and the others move to their best given its value.
+        entry = np.where(left, np.diag(spread), np.inf).argmin()
+        left[entry], best, room = False, points[:, entry], spread[entry, entry]
+        reach = np.ceil(np.sqrt(room * (radius**2 - costs.min())))
+        steps = np.arange(-min(reach, WIDEST), min(reach, WIDEST) + 1)
+        values = np.clip(np.round(best), lower[entry], upper[entry])[:, None] + steps
+        costs = costs[:, None] + (values - best[:, None]) ** 2 / room
+        kept = np.flatnonzero((costs <= radius**2) & (values >= lower[entry]) & (values <= upper[entry]))
+        complete &= reach <= WIDEST and len(kept) <= most
+        if len(kept) > most:
+            kept = kept[costs.flat[kept].argpartition(most)[:most]]
+        points, values, costs = points[kept // len(steps)], values.flat[kept], costs.flat[kept]
+        points += np.outer(values - points[:, entry], spread[entry] / room)
+        points[:, entry] = values
+        spread = (spread - np.outer(spread[entry], spread[entry]) / room) * left * left[:, None]
+    return points, complete

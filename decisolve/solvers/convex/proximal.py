@@ -1,10 +1,9 @@
 """The master problem of the bundle method: the best step under tangent planes and a quadratic penalty."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.linalg.lapack import dpotrf, dtrtri
 
 from decisolve.arrays import Array
 from decisolve.constraints import FeasibleSet
@@ -35,8 +34,6 @@ class Metric:
     """A positive semi-definite matrix with a positive diagonal, and a basis in which it is the identity."""
 
     def __init__(self, matrix: Array) -> None:
-        from scipy.linalg.lapack import dpotrf, dtrtri
-
         self.matrix = matrix
         scale = np.diag(matrix) ** -0.5
         if np.count_nonzero(matrix) == len(matrix):
@@ -62,14 +59,14 @@ def proximal_step(
     if cones is None or (step is not None and cones.holds(step.point)):
         return step
     reach = 0.0 if step is None else step.point - centre
-    found = cones.minimize(centre, metric.matrix, slopes, errors, (feasible.lower, feasible.upper), reach)
+    found = cones.minimize(centre, (feasible.lower, feasible.upper), metric.matrix, slopes, errors, reach)
     if found is None:
         return None
     point, weights, duals, low, high = found
     point = feasible.retract(np.where(low, feasible.lower, np.where(high, feasible.upper, point)))
-    row, limit = cones.cut(duals) or (np.zeros_like(point), 0.0)
+    rows, limits = cones.cut(duals) or (feasible.rows[:0], feasible.limits[:0])
     decrease = -np.max(slopes @ (point - centre) - errors)
-    return Step(point, decrease, weights / weights.sum(), row[None], np.array([limit]), ~(low | high))
+    return Step(point, decrease, weights / weights.sum(), rows, limits, ~(low | high))
 
 
 def _linear_step(

@@ -57,12 +57,9 @@ def refuse_falling_curve(tangents: Tangents, feasible: FeasibleSet, start: Array
     # Two entries that offset each other in a row would drown its other terms in rounding.
     is_open = np.isinf(np.where(travel > 0, feasible.upper, feasible.lower)) & (feasible.rows * travel <= 0).all(axis=0)
     idle, ahead = np.where(is_open & (slope == 0), np.sign(travel), 0.0), np.where(is_open & (slope != 0), travel, 0.0)
-    if feasible.cones is None or not (idle.any() and ahead.any()):
+    if (cones := feasible.cones) is None or not (idle.any() and ahead.any()):
         return
-
-    def fits(point: Array) -> bool:
-        return feasible.holds_linear(point) and feasible.cones is not None and feasible.cones.holds(point, 0.0)
-
+    fits = lambda point: feasible.holds_linear(point) and cones.holds(point, 0.0)
     for direction in (ahead, *np.diag(ahead)[slope * ahead < 0]):
         low, high = 0.0, 100.0
         for _ in range(12):

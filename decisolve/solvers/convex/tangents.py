@@ -1,7 +1,5 @@
 """What the vector solvers ask of one problem's risk at a flat action: in NumPy, or compiled if the job is large."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -37,7 +35,6 @@ class Tangents:
     def __init__(self, objective: Objective, feasible: FeasibleSet) -> None:
         graph = objective.traced.graph
         self._shape, self._pinned = feasible.shape, feasible.lower == feasible.upper
-        self._recent: dict[bytes, tuple[float, Array]] = {}
         self.separable = by_entry(graph) is not None
         self.piecewise_linear = is_piecewise_linear(graph)
         self.has_kinks = objective.loss.has_kinks
@@ -47,14 +44,17 @@ class Tangents:
         if objective.count * graph.width * directions <= MOST_IN_NUMPY and not objective.resident:
             with suppress(Untraceable):
                 self._derivatives = _InNumPy(objective)
+        # The same action is often asked for again at once. It is known by its bytes.
+        compute, shape = self._derivatives.risk_and_slope, self._shape
+        self._recall = lru_cache(4)(lambda key: compute(np.frombuffer(key).reshape(shape)))
 
     def risk(self, point: Array) -> float:
         """The risk alone."""
-        return self._risk_and_slope(point)[0]
+        return self._recall(point.astype(float).tobytes())[0]
 
     def at(self, point: Array) -> tuple[float, Array]:
         """The risk and its slope. The risk is inf where either is not finite, since no plane touches it there."""
-        risk, slope = self._risk_and_slope(point)
+        risk, slope = self._recall(point.astype(float).tobytes())
         if risk == -np.inf:
             raise no_minimum(point)
         slope = np.where(self._pinned, 0.0, slope.ravel())
@@ -82,13 +82,6 @@ class Tangents:
         slopes = slopes.reshape(len(point), -1)
         moment = np.diag(np.einsum("ij,ij->i", slopes, slopes)) if self.separable else slopes @ slopes.T
         return float(deviation), np.where(self._pinned | self._pinned[:, None], 0.0, moment)
-
-    def _risk_and_slope(self, point: Array) -> tuple[float, Array]:
-        key = point.tobytes()
-        if key not in self._recent:
-            found = self._derivatives.risk_and_slope(point.reshape(self._shape))
-            self._recent = dict([*self._recent.items()][-3:]) | {key: found}
-        return self._recent[key]
 
 
 class _InNumPy:
