@@ -88,7 +88,8 @@ def _by_newton(game: Game) -> Outcome | None:
         if play.gap > 1e-3 * play.spread:
             return None
         rows = np.unique([*heaviest(play.prior, 12), *stage.table.thetas.spread_out(8), play.risks.argmax()])
-        allowed = max(2 * play.goal(game.tol), play.gap)
+        # A range is never certified, so it needs less of a margin.
+        allowed = max(play.goal(game.tol) * (1 if game.box is None else 2), play.gap)
         outcome = _integrated(game, stage, rows, adaptive=False)
         if is_costly or (game.scorer.is_smooth and outcome.error <= allowed):
             return outcome
