@@ -43,7 +43,7 @@ class Refinement:
         few = not self.discrete and math.prod(space.shape) <= MAX_DIMENSIONS
         self.small = few and not region.constrained
         # With so many terms that none matters, a sum varies as smoothly between whole actions as an integral does.
-        wide = self.discrete and _is_wide(mesh).all() and mesh.density.max() < 1e-3
+        wide = self.discrete and bool(_is_wide(mesh).all() and mesh.density.max() < 1e-3)
         few |= wide and local and isinstance(space, Integers) and mesh.frame.distribution is true_risk.distribution
         self.has_rivals = few and loss.traced and not self.convex and not isinstance(true_risk, TiltedRisk)
         # Polishing makes up for coarse nodes, and the search for rivals needs no more from them than a start.

@@ -58,14 +58,14 @@ def set_of(distribution: Distribution, mass: float) -> tuple[list[Array], Array,
     def excess(which: Array, levels: Array) -> Array:
         return profile.mass_above(np.repeat(which, levels.shape[1]), levels.ravel()).reshape(levels.shape) - mass
 
-    least, held = np.maximum(lowest, np.log((1 - mass) / profile.span) - 350) - 1e-3, np.full(len(rows), float(mass))
-    loose, strict = find_roots(excess, least, profile.heights.max(axis=1), 1 - held, -held)
+    least, masses = np.maximum(lowest, np.log((1 - mass) / profile.span) - 350) - 1e-3, np.full(len(rows), float(mass))
+    loose, strict = find_roots(excess, least, profile.heights.max(axis=1), 1 - masses, -masses)
     pieces, which = profile.pieces(rows, loose)
     sets = _by_problem(pieces, which, len(rows))
     for row in np.flatnonzero(np.bincount(which, profile.mass(which, pieces), len(rows)) > mass * (1 + 1e-10)):
         core, _ = profile.pieces(rows[row : row + 1], strict[row : row + 1])
         sets[row] = _share_plateau(distribution.rows(rows[row : row + 1]), sets[row], core, mass)
-    return sets, held, np.exp(strict)
+    return sets, masses, np.exp(strict)
 
 
 def mode_of(distribution: Distribution) -> Array:
