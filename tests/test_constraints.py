@@ -133,3 +133,9 @@ def test_cones_and_domains_agree_with_cvxpy(constraint):
     )
     decision = ds.bayes_action(lambda a, x: np.sum(np.abs(a - x)), draws, ds.Reals(3, constraints=constraint))
     assert decision.risk == pytest.approx(expected, rel=1e-6)
+
+
+def test_constraints_may_keep_a_rough_action_far_from_the_draws():
+    space = ds.Reals(2, lower=0, constraints=lambda a: [cp.sum(a) == 1e15])
+    decision = ds.bayes_action(lambda a, x: np.log1p(np.sum((a - x) ** 2)), [[1.0, 2.0], [3.0, 1.0]], space)
+    assert decision.action == pytest.approx([5e14, 5e14], rel=1e-2)

@@ -11,6 +11,7 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.constraints.feasible import FeasibleSet, feasible_sets
+from decisolve.errors import Infeasible
 from decisolve.losses.analysis.widths import with_proper_widths
 from decisolve.solvers.branching.bounding import Estimates, estimate, lower_bounds
 from decisolve.solvers.branching.boxes import Boxes, Grid
@@ -89,7 +90,10 @@ def _brought_nearer(found: Solution, objective: Objective, region: Region, tol: 
     own = objective.rows(rows)
     absorbed = (distance[rows] > 1e14) & is_level(own, found.action[rows])
     lower, upper = (np.clip(end, -_NEAR * reach, _NEAR * reach)[rows] for end in (region.lower, region.upper))
-    nearer = branch_and_bound(own, Region(region.space, lower, upper), tol)
+    try:
+        nearer = branch_and_bound(own, Region(region.space, lower, upper), tol)
+    except Infeasible:
+        return found  # It is the constraints that keep the action far away.
     moved = absorbed | (nearer.risk <= found.risk[rows] + tol * nearer.spread)
     rows, nearer = rows[moved], nearer.rows(moved)
     found.risk[rows], found.lower_bound[rows] = np.inf, np.where(absorbed[moved], -np.inf, found.lower_bound[rows])
@@ -162,13 +166,14 @@ class _Search:
     def _try(self, problems: Array, actions: Array, risks: Array, bounds: Array) -> None:
         better = np.flatnonzero(risks < self.risk[problems])
         if self.feasible is not None:
+            if self.feasible.cones is not None:
+                # Each test against a cone is an evaluation in cvxpy.
+                better = better[np.argsort(risks[better])[:: len(better) // 64 + 1]]
             better = better[self.feasible.contains(actions[better])]
             # No middle lies on an equality, so the most promising one is also moved onto the feasible set.
             promising = actions[np.argmin(np.where(np.isfinite(risks), risks + bounds.clip(-1e300), np.inf))]
-            if (
-                np.abs(promising).max()
-                < 1e15 * (self.grid.scale + np.abs(self.grid.centre) + self.feasible.scale).max()
-            ):
+            size = self.grid.scale + np.abs(self.grid.centre) + self.feasible.scale
+            if np.abs(promising).max() < 1e15 * size.max():
                 moved = self.feasible.project(promising.reshape(self.shape))[None]
                 if (risk := self.objective.risk(moved)) < self.risk:
                     self.action, self.risk = moved.reshape(1, -1), risk
