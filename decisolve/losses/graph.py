@@ -113,7 +113,8 @@ class Graph:
     @cached_property
     def width(self) -> int:
         """The most numbers that a step holds for one draw."""
-        return max((math.prod(step.shape) for step in self.steps if step.op != "literal"), default=1)
+        held = (step for step in self.steps if step.op != "literal" and step.param != ACTION)
+        return max((math.prod(step.shape) for step in held), default=1)
 
     def _depends_on(self, kind: str) -> tuple[bool, ...]:
         flags: list[bool] = []

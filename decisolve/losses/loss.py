@@ -24,8 +24,11 @@ from decisolve.losses.graph import ACTION, STATE, Graph, param_key, state_key
 from decisolve.losses.primitives import JUMPS, KINKS
 from decisolve.losses.slopes import differentiate, with_derivatives
 
-# NumPy runs a graph on pieces of about this many numbers, whose intermediate results stay in the cache.
+# Methods that hold many arrays at once work on about this many numbers, which stay in the nearest large cache.
 PIECE = 2**15
+
+# A plain evaluation holds few, and takes longer pieces: threads then seldom wait for Python's lock.
+LONG_PIECE = 2**17
 
 
 def named_states(states: Any) -> dict[str, Any]:
@@ -96,11 +99,11 @@ class TracedLoss(Loss):
         inputs = self.inputs(states, params) | {ACTION: _draws_last(np.asarray(actions))}
         shapes = [(*graph.steps[i].shape, rows, draws) for i in graph.outputs]
         with bulk_numpy():
-            if rows * draws * graph.width <= 2 * PIECE:
+            if rows * draws * graph.width <= LONG_PIECE:
                 fresh = [len(shapes) == 1 and graph.steps[i].elementwise for i in graph.outputs]
                 return [*map(_filled, evaluate(graph, inputs, 2), shapes, fresh)]
-            results, across = [*map(np.empty, shapes)], min(draws, max(256, PIECE // graph.width))
-            down = max(1, PIECE // (across * graph.width))
+            results, across = [*map(np.empty, shapes)], min(draws, max(256, LONG_PIECE // graph.width))
+            down = max(1, LONG_PIECE // (across * graph.width))
             for row, draw in itertools.product(range(0, rows, down), range(0, draws, across)):
                 piece = (..., slice(row, row + down), slice(draw, draw + across))
                 part = {key: _piece(inputs[key], piece) for key in graph.inputs}

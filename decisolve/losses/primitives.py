@@ -163,6 +163,8 @@ def _share(u: Any, v: Any) -> Any:
 NUMPY_OPS: Ops = {
     **_common(np),
     **{name: curve.numpy for name, curve in CURVES.items()},
+    # SciPy's own is not vectorised, and takes five times as long.
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "max": np.maximum,
     "min": np.minimum,
     "pow": np.power,

@@ -8,7 +8,7 @@ from decisolve.arrays import Array
 from decisolve.blocks import map_blocks
 from decisolve.constraints.feasible import feasible_sets
 from decisolve.errors import Unbounded
-from decisolve.losses.loss import PIECE, NumberOptionLoss
+from decisolve.losses.loss import LONG_PIECE, NumberOptionLoss
 from decisolve.solvers.failures import no_finite_risk, no_minimum, undefined
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.solution import Solution
@@ -54,16 +54,16 @@ def compare_options(objective: Objective, region: Region, tol: float) -> Solutio
 def _tally_in_pieces(objective: Objective, options: int) -> _Tally:
     """Pieces stay in the cache from one option to the next, and those of a single problem use every core."""
     if objective.size > 1:
-        step = max(1, 2 * PIECE // objective.count)
+        step = max(1, LONG_PIECE // objective.count)
         parts = [_tally(objective.rows(slice(i, i + step)), options, 1) for i in range(0, objective.size, step)]
         return _Tally(*map(np.concatenate, zip(*parts)))
     together = isinstance(objective.loss, NumberOptionLoss)
 
     def some_draws(some: slice) -> list[Array]:
         part, mass = objective.draws(some)
-        return [mass * mean for mean in _tally(part, options, min(255, 2 * PIECE // part.count) if together else 1)]
+        return [mass * mean for mean in _tally(part, options, min(255, LONG_PIECE // part.count) if together else 1)]
 
-    cost = int(np.clip(options, 8, 256)) if together else 8
+    cost = int(np.clip(options, 4, 256)) if together else 4
     pieces = map_blocks(some_draws, objective.count, cost, parallel=objective.loss.traced)
     return _Tally(*(np.sum(means, axis=0) for means in zip(*pieces)))
 

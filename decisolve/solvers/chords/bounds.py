@@ -18,7 +18,7 @@ from decisolve.losses.analysis.ridges import has_only_ridges
 from decisolve.losses.analysis.switches import switches
 from decisolve.losses.graph import ACTION, Graph
 from decisolve.losses.slopes import with_bends
-from decisolve.solvers.chords.cells import Cells, Pairs
+from decisolve.solvers.chords.cells import Cells, Pairs, least_between
 from decisolve.solvers.chords.groups import Groups
 from decisolve.solvers.objective import Objective
 
@@ -55,7 +55,7 @@ class Bounder:
     """Bounds the cells of a few problems."""
 
     def __init__(self, objective: Objective, size: int) -> None:
-        self.loss, self.groups = objective.traced, Groups(objective, size)
+        self.loss, self.size, self.groups = objective.traced, size, Groups(objective, size)
         self.only_ridges = self.loss.has_kinks and has_only_ridges(self.loss.graph, self.groups.inputs)
         self.switches_move = any(switches(self.loss.graph).on_state)
 
@@ -70,20 +70,27 @@ class Bounder:
 
     def bound(self, cells: Cells, pairs: Pairs, target: Array) -> Bounded:
         """Bound each cell, and refine its groups where they keep that bound from `target`."""
-        view, width = self._view(cells, pairs), cells.hi - cells.lo
+        width = cells.hi - cells.lo
+        # Ranges cost as much as dozens of risks, so the bend that cells inherit is kept while it leaves few open.
+        are_few = len(cells.problem) <= 6 * 4 ** (len(width) - 1) * self.size
+        if (are_few or not len(pairs.cell)) and np.isfinite(cells.full_bend).all():
+            return Bounded(cells, pairs, cells.full_bend * width**2 / 8)
+        view = self._view(cells, pairs)
         total = partial(_total, pairs, view.mass, len(cells.problem))
         sag = np.maximum(0.5 * cells.bend * width**2 + total(view.sags, view.sagging), 0.0)
         excess = total(view.at_corners - view.least, ~view.sagging)
         # A vast penalty cancels here, and leaves its rounding behind.
-        risks = cells.risks - excess * (1 + 1e-13)
-        for side in sag:
-            risks = _least_on_edge(risks[: len(risks) // 2], risks[len(risks) // 2 :], side)
+        chords = least_between(cells.risks - excess * (1 + 1e-13), sag)
         floor = cells.floor + np.bincount(pairs.cell, view.mass * view.least, len(cells.problem))
-        bound = np.fmax(np.fmax(cells.bound, floor), risks[0])
+        bound = np.fmax(np.fmax(cells.bound, floor), chords)
 
         settled, coarse, doubt = self._refine(pairs, view, sag.sum(axis=0), target - bound)
         sums = total(np.vstack([view.least, view.bend_hi]), settled)
-        cells = cells._replace(bend=cells.bend + sums[1:], floor=cells.floor + sums[0], bound=bound)
+        is_rough = np.bincount(pairs.cell, ~(view.smooth & view.sagging), len(bound)) > 0
+        full_bend = np.where(is_rough, np.inf, 2 * sag / np.where(width > 0, width, 1.0) ** 2)
+        cells = cells._replace(
+            bend=cells.bend + sums[1:], floor=cells.floor + sums[0], full_bend=full_bend, bound=bound
+        )
         parts = Pairs.of(pairs.cell[coarse], self.groups.parts(pairs.group[coarse]), self.groups.mass)
         kept = pairs._replace(doubt=doubt).pick(~settled & ~coarse)
         return Bounded(cells, Pairs(*map(np.concatenate, zip(kept, parts))), sag / 4 + excess.max(axis=0))
@@ -93,7 +100,8 @@ class Bounder:
         width, is_finite = (cells.hi - cells.lo)[:, pairs.cell], np.isfinite(bend_hi)
         sags = np.where(is_finite, 0.5 * bend_hi * width, turn) * width
         # Beside a cusp the derivatives are finite, but bound the loss worse than its range does.
-        sagging = (np.maximum(sags, 0.0).sum(axis=0) <= 4 * (most - least)) & np.isfinite(sags).all(axis=0)
+        sagging = (np.maximum(sags, 0.0).sum(axis=0) <= 4 * (most - least)) | (not self.groups.is_rough)
+        sagging &= np.isfinite(sags).all(axis=0)
         sagging &= np.isfinite(cells.risks.sum(axis=0))[pairs.cell]
         smooth = np.logical_and.reduce(is_finite)
         at_corners, blur = np.zeros((len(cells.risks), len(least))), np.zeros(len(least))
@@ -164,10 +172,3 @@ def _total(pairs: Pairs, mass: Array, cells: int, rows: Array, which: Array) -> 
 
 def _least(loss: Range) -> Array:
     return loss.lo if loss.void is False else np.where(loss.void, np.inf, loss.lo)
-
-
-def _least_on_edge(first: Array, second: Array, sag: Array) -> Array:
-    """The least of the chord between two risks less `sag * t * (1 - t)`; NaN unless both are finite."""
-    share = np.fmin(np.fmax(0.5 - 0.5 * (second - first) / sag, 0.0), 1.0)
-    least = (1 - share) * (first - sag * share) + share * second
-    return np.where(np.isfinite(least), least, np.nan)

@@ -5,7 +5,6 @@ Unlike the boxes of branch and bound, neighbouring cells share their corners, so
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,9 +12,7 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.solvers.branching.boxes import TINY
-
-# From (points,) problems and (sides, points) actions to their risks.
-Risks = Callable[[Array, Array], Array]
+from decisolve.solvers.chords.trials import Trials
 
 
 class Cells(NamedTuple):
@@ -27,6 +24,7 @@ class Cells(NamedTuple):
         risks: (2 ** sides, cells), at the corners.
         bend: (sides, cells), a bound on the second derivatives of the settled groups' part of the risk.
         floor: The least that this part can be.
+        full_bend: Like `bend`, for the whole risk; inf unless that is smooth.
         bound: No action in the cell has a lower risk.
     """
 
@@ -36,6 +34,7 @@ class Cells(NamedTuple):
     risks: Array
     bend: Array
     floor: Array
+    full_bend: Array
     bound: Array
 
     @staticmethod
@@ -43,7 +42,8 @@ class Cells(NamedTuple):
         """The cells between (sides, edges, problems) edges, of which nothing is known yet."""
         lo, hi, real = _between(edges)
         nothing = np.zeros((len(edges) + 1, real.sum()))
-        return Cells(np.nonzero(real)[1], lo, hi, nothing[:0], nothing[1:], nothing[0], nothing[0] - np.inf)
+        problem = np.nonzero(real)[1]
+        return Cells(problem, lo, hi, nothing[:0], nothing[1:], nothing[0], nothing[1:] + np.inf, nothing[0] - np.inf)
 
     def pick(self, which: Array) -> Cells:
         return Cells(*(field.compress(which, -1) if which.dtype == bool else field.take(which, -1) for field in self))
@@ -70,16 +70,36 @@ class Pairs(NamedTuple):
         return Pairs(*(field[which] for field in self))
 
 
-def cut(cells: Cells, pairs: Pairs, edges: Array, risks_at: Risks) -> tuple[Cells, Pairs]:
-    """Cut each cell along (sides, edges, cells) edges, which run from its `lo` to its `hi` and may repeat."""
+def least_between(risks: Array, sags: Array) -> Array:
+    """The least of a function with these values at the corners, which sags by at most `sags * t * (1 - t)` a side.
+
+    NaN unless all of those are finite.
+    """
+    for sag in sags:
+        first, second = risks[: len(risks) // 2], risks[len(risks) // 2 :]
+        share = np.fmin(np.fmax(0.5 - 0.5 * (second - first) / sag, 0.0), 1.0)
+        risks = (1 - share) * (first - sag * share) + share * second
+    return np.where(np.isfinite(risks[0]), risks[0], np.nan)
+
+
+def cut(cells: Cells, pairs: Pairs, edges: Array, trials: Trials) -> tuple[Cells, Pairs]:
+    """Cut each cell along (sides, edges, cells) edges, which run from its `lo` to its `hi` and may repeat.
+
+    Parts that the bend of their whole already shows to be no better than the best action are left out.
+    """
     (_, is_old, corners), points = _layout(*edges.shape[:2]), _points(edges)
     risks, new = np.empty(points.shape[1:]), points[:, ~is_old]
     risks[is_old] = cells.risks
-    risks[~is_old] = risks_at(np.tile(cells.problem, new.shape[1]), new.reshape(len(new), -1)).reshape(new.shape[1:])
+    found = trials.risks_at(np.tile(cells.problem, new.shape[1]), new.reshape(len(new), -1))
+    risks[~is_old] = found.reshape(new.shape[1:])
 
     lo, hi, real = _between(edges)
     part, parent = np.nonzero(real)
     parts = cells.pick(parent)._replace(lo=lo, hi=hi, risks=risks[corners[:, part], parent])
+    if np.isfinite(cells.full_bend).any():
+        least = least_between(parts.risks, 0.5 * np.maximum(parts.full_bend, 0.0) * (hi - lo) ** 2)
+        real[part, parent] = needed = ~(least >= trials.risk[parts.problem])
+        parts = parts._replace(bound=np.fmax(parts.bound, least)).pick(needed)
     part, pair = np.nonzero(real[:, pairs.cell])
     numbers = np.cumsum(real).reshape(real.shape) - 1
     return parts, Pairs(numbers[part, pairs.cell[pair]], pairs.group[pair], pairs.doubt[pair])

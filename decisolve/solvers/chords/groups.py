@@ -21,6 +21,7 @@ class Groups:
         roots: (problems, groups), the largest groups.
         mass: The weight of each group. Some that only pad the tree have none.
         first_single: The number of the first group of the last level.
+        is_rough: Whether the loss may have a kink or a cusp.
         is_sorted: Whether the parts of a root are of similar draws too.
     """
 
@@ -41,9 +42,9 @@ class Groups:
         weights = 1 / count if objective.weights is None else flat(objective.weights)[draws]
         weights = weights * np.tile(np.diff(ranks, prepend=-1) > 0, size)
         # A loss with no kink or cusp needs only the roots, so what they hold may stay in any order.
-        is_rough = objective.traced.has_kinks or bool(objective.traced.graph.action_ops & {"sqrt", "pow"})
-        self.is_sorted = is_rough or len(columns) == 1
-        for column, slabs in _further_sorts(columns, self.roots.shape, levels if is_rough else 0):
+        self.is_rough = objective.traced.has_kinks or bool(objective.traced.graph.action_ops & {"sqrt", "pow"})
+        self.is_sorted = self.is_rough or len(columns) == 1
+        for column, slabs in _further_sorts(columns, self.roots.shape, levels if self.is_rough else 0):
             moves = (
                 np.argsort(column[draws].reshape(slabs, -1)) + np.arange(0, len(draws), len(draws) // slabs)[:, None]
             )

@@ -36,7 +36,7 @@ _NEAR = {1: [0.2, 0.6, 1.0, 1.5, 2.1, 3, 5, 10, 30, 200, 3000], 2: [0.5, 1.5, 3,
 _FAR = {1: [*10 ** (3.5 * 1.5 ** np.arange(1, 11)), np.inf], 2: [np.inf], 3: [np.inf]}
 
 # The fixed cost of a round, of a cell and of a pair, in evaluations of the loss.
-_ROUND_COST, _CELL_COST, _PAIR_COST = 5e5, 1500, 60
+_ROUND_COST, _CELL_COST, _PAIR_COST = 3e5, 1500, 30
 
 _METHOD = "bounded the risk between the points tried"
 
@@ -120,7 +120,7 @@ class _Search:
             np.minimum.at(self.bound, problem[~is_open], bound[~is_open])
             if not is_open.any() or self._closed_as_bowl((found := found.pick(is_open)).cells, margin):
                 return
-            cells, pairs = cut(found.cells, found.pairs, self._edges(found), self.best.risks_at)
+            cells, pairs = cut(found.cells, found.pairs, self._edges(found), self.best)
 
     def _location(self) -> tuple[Array, Array]:
         """As many features as the action has entries are likely to go with them in order."""
