@@ -6,12 +6,18 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import numpy as np
+
 from decisolve.progress import progress
 
 T = TypeVar("T")
 
 # Numbers in one block: enough to hide Python's overhead, few enough to stay in the processor's cache.
 BLOCK_NUMBERS = 2**19
+
+# glibc hands freed memory back to the system once it exceeds twice the largest array freed so far. Every block would
+# then fault its pages in afresh, which doubles its time. Freeing one untouched array of a few blocks prevents that.
+np.empty(4 * BLOCK_NUMBERS)
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
