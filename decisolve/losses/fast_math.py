@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from decisolve.arrays import polynomial
-from decisolve.losses.primitives import Ops, logcosh
+from decisolve.losses.primitives import Ops
 
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD  # The bits of sqrt(1 / 2).
 
@@ -40,6 +40,11 @@ def expm1(x: Any) -> Any:
 def cosh(x: Any) -> Any:
     grown = jnp.exp(jnp.abs(x))
     return 0.5 * grown + 0.5 / grown
+
+
+def logcosh(x: Any) -> Any:
+    size = jnp.abs(x)
+    return jnp.where(size < 1e-4, 0.5 * x * x, size + log(0.5 + 0.5 * jnp.exp(-2 * size)))
 
 
 def sinh(x: Any) -> Any:
@@ -74,7 +79,7 @@ FAST_OPS: Ops = {
     "expm1": expm1,
     "cosh": cosh,
     "sinh": sinh,
-    "logcosh": lambda x: logcosh(x, log, cosh),
+    "logcosh": logcosh,
     "logaddexp": logaddexp,
     "pow": power,
 }

@@ -94,13 +94,13 @@ _log_ndtr: Any = _with_slope(
 )
 
 
-def logcosh(x: Any, log: Any = np.log, cosh: Any = np.cosh) -> Any:
+def logcosh(x: Any, xp: Any = np) -> Any:
     """Past 700 cosh overflows, long after its log has become a straight line."""
     held = x.clip(-700.0, 700.0)
-    return log(cosh(held)) + abs(x - held)
+    return xp.log(xp.cosh(held)) + abs(x - held)
 
 
-_logcosh = _with_slope(lambda x: logcosh(jnp.asarray(x), jnp.log, jnp.cosh), lambda x, dx: dx * jnp.tanh(x))
+_logcosh = _with_slope(lambda x: logcosh(jnp.asarray(x), jnp), lambda x, dx: dx * jnp.tanh(x))
 
 CURVES = {
     "abs": Curve(np.absolute, _abs, CONVEX, turn=0.0),

@@ -70,7 +70,7 @@ def _tails(draws: Array, length: int) -> tuple[Array, Array]:
     pilot = draws[:, :: max(1, round(count ** (1 / 3) / 1.5)) | 1]
     expected = length / count * pilot.shape[1]
     rank = math.ceil(expected + 2.5 * math.sqrt(expected) + 1)
-    if count < 1000 or rank > 0.3 * pilot.shape[1]:
+    if count < 1000 or rank > 0.2 * pilot.shape[1]:
         ordered = np.sort(draws, axis=1)
         return ordered[:, :length], ordered[:, -length:]
     pilot = np.sort(pilot, axis=1)
