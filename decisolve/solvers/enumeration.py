@@ -82,10 +82,17 @@ def _tally(objective: Objective, options: int, step: int) -> _Tally:
         # Indices only rise, so a maximum records the newest winner without a branch for each draw.
         np.maximum(winner, (losses < least).view(np.uint8) * index, out=winner)
         np.fmin(least, losses, out=least)
-    weights = [None] * len(winner) if objective.weights is None else np.broadcast_to(objective.weights, shape)
-    wins = np.array([np.bincount(row, weight, options) for row, weight in zip(winner, weights)])
-    wins = wins / objective.count if objective.weights is None else wins
-    return _Tally(risks, wins, objective.mean(least), objective.mean(np.abs(least)))
+    return _Tally(risks, _shares(winner, objective.weights, options), objective.mean(least), objective.mean(abs(least)))
+
+
+def _shares(winner: Array, weights: Array | None, options: int) -> Array:
+    """The probability of each option in each row of `winner`."""
+    if weights is not None:
+        return np.array([np.bincount(*row, options) for row in zip(winner, np.broadcast_to(weights, winner.shape))])
+    # bincount takes as long as ten comparisons.
+    if options > 10:
+        return np.array([np.bincount(row, None, options) for row in winner]) / winner.shape[1]
+    return np.stack([(winner == k).sum(axis=1, dtype=np.uint32) for k in range(options)], axis=1) / winner.shape[1]
 
 
 def count_integers(region: Region) -> float:
