@@ -10,6 +10,7 @@ import scipy.optimize
 import scipy.special
 
 import decisolve as ds
+from decisolve.losses.compiling import call_compiled
 
 RNG = np.random.default_rng(11)
 X = np.concatenate([RNG.normal(-4, 1, 150), RNG.normal(1, 0.2, 100), RNG.normal(6, 2, 150)])
@@ -231,3 +232,31 @@ def test_two_linked_bids_in_other_units_than_the_rivals(unit):
     bids = np.stack(np.meshgrid(*rivals.T), axis=-1).reshape(-1, 1, 2) * (1 + 1e-15) * unit
     decision = ds.bayes_action(loss, rivals, ds.Reals(2, lower=0))
     assert decision.certified and decision.risk == pytest.approx(loss(bids, rivals).mean(axis=1).min(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda a, x: abs(a - x) / (abs(a) + x),
+        lambda a, x: ((a - x) / a) ** 2,
+        lambda a, x: (a - x) ** 2 / a**2,
+        lambda a, x: (a - x) ** 2 / (a**2 + x**2),
+    ],
+)
+def test_an_error_relative_to_the_action_levels_off_far_away(loss):
+    draws = np.random.default_rng(2).gamma(3, 7, 300)
+    decision, least = ds.bayes_action(loss, draws), scan(loss, np.append(draws, np.arange(1, 99, 0.01)), draws).min()
+    assert decision.certified and least - 1e-6 <= decision.risk <= least + 1e-12
+
+
+def test_a_better_action_far_along_a_level_tail_is_found():
+    loss = lambda a, x: abs(a - x) / a - 2.0 * (abs(a / 1e9 - 1) < 0.01)
+    decision = ds.bayes_action(loss, [3.0, 5.0, 8.0], ds.Reals(lower=0))
+    assert decision.risk == pytest.approx(-1)
+
+
+def test_compiled_code_divides_as_written():
+    # 49 * (1 / 49) is just under 1, and 1 / 1e308 is flushed to 0.
+    divisors = np.array([49.0, 1e308])[:, None]
+    draws = divisors * np.ones(64)
+    assert (call_compiled(lambda _, x, a: x / a, None, draws, divisors, exact=True) == 1).all()

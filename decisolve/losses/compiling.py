@@ -17,25 +17,29 @@ if jax.__version_info__ < (0, 11):
     # The older code generator, which later versions lack, takes half the time and memory.
     _OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
+# XLA's algebra turns x / a into x * (1 / a). That moves the edge of a jump, and is 0 for a vast a. Gradients may keep
+# it: their matrix products are several times slower without.
+_EXACT = {"xla_disable_hlo_passes": "algsimp"}
+
 # Two threads that need the same function should not both compile it.
 _lock = threading.Lock()
 
 
-def call_compiled(function: Callable[..., Any], static: Hashable, *args: Any) -> Any:
-    """`function(static, *args)` for pytrees of arrays, compiled. Returns NumPy arrays."""
+def call_compiled(function: Callable[..., Any], static: Hashable, *args: Any, exact: bool = False) -> Any:
+    """`function(static, *args)` for pytrees of arrays, compiled as written if `exact`. Returns NumPy arrays."""
     leaves, tree = jax.tree.flatten(args)
     with jax.enable_x64(True):
         with _lock:
-            compiled = _compile(function, static, tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
+            compiled = _compile(function, static, exact, tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
         return jax.tree.map(np.asarray, compiled(*args))
 
 
 @lru_cache(COMPILED_FUNCTIONS)
-def _compile(function: Callable[..., Any], static: Hashable, tree: Any, leaves: tuple[Any, ...]) -> Any:
+def _compile(function: Callable[..., Any], static: Hashable, exact: bool, tree: Any, leaves: tuple[Any, ...]) -> Any:
     # Only the executable is kept: a live float64 trace can break the user's float32 code over the same arrays.
     args = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
     lowered = jax.jit(lambda *inner: function(static, *inner)).lower(*args)
-    return lowered.compile(_OPTIONS)
+    return lowered.compile(_OPTIONS | _EXACT if exact else _OPTIONS)
 
 
 def padded_size(count: int) -> int:

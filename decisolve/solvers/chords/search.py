@@ -17,6 +17,7 @@ from decisolve.solvers.branching.plateau import assess_warily
 from decisolve.solvers.chords.bounds import Bounded, Bounder
 from decisolve.solvers.chords.bowl import convex_share, likely_convex_share, tangent_bound
 from decisolve.solvers.chords.cells import Cells, cut
+from decisolve.solvers.chords.tails import tail_bound
 from decisolve.solvers.chords.trials import Trials
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.polish import polish
@@ -88,13 +89,21 @@ class _Search:
         risk, spread = assess_warily(self.objective, action, self.region)
         risk, bound = np.where(np.isfinite(risk), risk, np.inf), np.fmin(self.bound, risk)
         # A far cell that is nearly as good as the best may hide a risk that fades without a minimum.
-        far_is_worse = (self.far_bound > risk + self.tol * spread) | (self.far_bound == np.inf)
+        far_is_worse = self._far_is_above(risk + self.tol * spread)
         lo, hi = (self._placed(self.near[:, end]).T for end in (0, -1))
         # A box that rounding has flattened held no cell. One closed with too wide a margin is searched again.
         closed = (risk - bound <= self.tol * spread) & ((lo < hi) | (self.lower == self.upper).T).all(axis=1)
         lo, near_bound = np.where(closed[:, None], lo, np.inf), np.where(closed, bound, np.inf)
         solution = Solution(action, risk, np.where(far_is_worse, bound, -np.inf), spread, _METHOD)
         return solution, HeadStart(action.reshape(self.size, -1), risk, lo, hi, near_bound)
+
+    def _far_is_above(self, target: Array) -> Array:
+        found = (self.far_bound > target) | (self.far_bound == np.inf)
+        for row in np.flatnonzero(~found & (self.bound > -np.inf)) if not self.shape else ():
+            first, last = self._placed(self.near)[0, [0, -1], row]
+            ends = np.array([[first, -1], [last, 1]])[[first > self.lower[0, row], last < self.upper[0, row]]]
+            found[row] = tail_bound(self.objective.rows([row]), ends, self.scale[0, row], target[row]) > target[row]
+        return found
 
     def _close_cells(self) -> None:
         bounder = Bounder(self.objective, self.size)

@@ -74,7 +74,8 @@ class CompiledRunner:
             some = slice(start, start + step)
             count, lines = len(problems[some]), aligned_empty((LINES_PER_CALL + 1, 1 + numbers.shape[1]))
             lines[:count, 0], lines[:count, 1:], lines[-1, 0] = problems[some], numbers[some], count
-            found = call_compiled(_each_line, (kernel, static, self.layout), lines, self.constants, self.tables)
+            args = lines, self.constants, self.tables
+            found = call_compiled(_each_line, (kernel, static, self.layout), *args, exact=True)
             results.append(found[:count])
         return np.concatenate(results)
 

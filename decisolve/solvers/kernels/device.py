@@ -31,7 +31,7 @@ class DeviceRunner:
 
     def run(self, kernel: Kernel, static: Hashable, problems: Array, numbers: Array) -> Array:
         if self.objective.size > 1 and np.array_equal(problems, np.arange(self.objective.size)):
-            return call_compiled(_all_lines, (kernel, static), None, numbers, np.zeros(()), *self.data)
+            return call_compiled(_all_lines, (kernel, static), None, numbers, np.zeros(()), *self.data, exact=True)
         # Powers of two keep the compiled sizes few. The last line is repeated to fill one.
         step = 1 << max(0, min(GATHERED_NUMBERS // self.objective.count, 8 * len(problems)).bit_length() - 1) // 3 * 3
         results = []
@@ -39,7 +39,7 @@ class DeviceRunner:
             checkpoint()
             lines = np.minimum(np.arange(start, start + step), len(problems) - 1)
             args = problems[lines], numbers[lines], np.zeros(()), *self.data
-            results.append(call_compiled(_all_lines, (kernel, static), *args))
+            results.append(call_compiled(_all_lines, (kernel, static), *args, exact=True))
         return np.concatenate(results)[: len(problems)]
 
 
