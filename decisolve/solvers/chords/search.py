@@ -35,6 +35,8 @@ MAX_PAIRS = 1e5, 5e5
 # the near ones: there ranges alone must show that it is too high.
 _NEAR = {1: [0.2, 0.6, 1.0, 1.5, 2.1, 3, 5, 10, 30, 200, 3000], 2: [0.5, 1.5, 3, 8, 100], 3: [0.8, 2.5, 8, 100]}
 _FAR = {1: [*10 ** (3.5 * 1.5 ** np.arange(1, 11)), np.inf], 2: [np.inf], 3: [np.inf]}
+# A log changes by ratio, so cells also shrink towards 0, at these shares of the centre.
+_TOWARDS_ZERO = 1e-4, 1e-2, 0.06, 0.2
 
 # The fixed cost of a round, of a cell and of a pair, in evaluations of the loss.
 _ROUND_COST, _CELL_COST, _PAIR_COST = 3e5, 1500, 30
@@ -154,6 +156,8 @@ class _Search:
         centre, steps = self.centre[:, None], np.array(_NEAR[self.sides])[:, None] * self.scale[:, None]
         # Poles and the edges of domains sit at 0, so on a line that is a point of its own.
         zero = [] if self.shape else [np.full(centre.shape, point) for point in (-TINY, 0.0, TINY)]
+        if zero and "log" in self.objective.traced.graph.action_ops:
+            zero += [share * np.abs(centre) for share in _TOWARDS_ZERO]
         edges = np.sort(np.hstack([centre - steps, centre + steps, *zero]), axis=1)
         # A side that has a bound is searched all the way to it.
         edges[:, 0] = np.where(self.lower > -np.inf, np.minimum(self.lower, edges[:, 0]), edges[:, 0])
