@@ -79,6 +79,26 @@ def test_numpyro_distributions_leave_jax_in_single_precision():
     assert named_family(dist.Exponential(4.0)) == ("expon", {"scale": 0.25})
 
 
+def test_mass_that_a_numpyro_density_leaves_out_is_sampled():
+    dist = pytest.importorskip("numpyro.distributions")
+    if not hasattr(dist, "HurdleLogNormal"):
+        pytest.skip("This NumPyro has no hurdle families.")
+    decision = ds.bayes_action(ds.losses.squared, dist.HurdleLogNormal(0.4, 0.0, 0.5))
+    assert decision.action == pytest.approx(0.6 * math.exp(0.125), abs=4 * decision.mcse)
+    assert 0 < decision.mcse < 0.005
+
+
+def test_a_jax_density_of_one_number_is_not_called_for_each():
+    data, calls = jnp.arange(7.0), []
+
+    def log_density(x):
+        calls.append(x)
+        return -jnp.sum((data - x) ** 2) / 2
+
+    assert_moments(ds.Density(log_density), 3, 1 / 7)
+    assert len(calls) < 500
+
+
 @pytest.mark.parametrize(
     ("density", "mean", "variance"),
     [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -100,20 +101,20 @@ class _ArrayFunction:
     """The user's log density as a function of arrays, in float64, with NaN outside its domain."""
 
     def __init__(self, density: Density) -> None:
-        self.function, self.takes_arrays = density.log_density, False
+        self.function, self.takes_arrays, self._compiles = density.log_density, False, False
         grid = _search_grid(density.lower, density.upper, 1)
         probes = grid[np.argsort(np.abs(np.abs(grid) - 0.7), kind="stable")[:7]]
         probes = np.r_[probes, density.near[(density.near > density.lower) & (density.near < density.upper)][:4]]
         one_by_one = self(probes)
+        forms = [self.function, jax.vmap(self.function)] if self._compiles else [self.function]
         # A function of one number may accept an array and still mean something else by it, such as a sum.
-        try:
-            with jax.enable_x64(True), np.errstate(all="ignore"):
-                at_once = np.asarray(self.function(probes.copy()), dtype=np.float64)
-                self.takes_arrays = at_once.shape == probes.shape and np.allclose(at_once, one_by_one, equal_nan=True)
-                self.takes_arrays &= np.shape(self.function(probes[:2].copy())) == (2,)
-                self._compiles = isinstance(self.function(probes.copy()), jax.Array)
-        except Exception:
-            self.takes_arrays = False
+        for form in forms:
+            with contextlib.suppress(Exception), jax.enable_x64(True), np.errstate(all="ignore"):
+                at_once = np.asarray(form(probes.copy()), dtype=np.float64)
+                same = at_once.shape == probes.shape and np.allclose(at_once, one_by_one, equal_nan=True)
+                if same and (form is not self.function or np.shape(form(probes[:2].copy())) == (2,)):
+                    self.function, self.takes_arrays = form, True
+                    break
 
     def __call__(self, x: Array) -> Array:
         flat = x.ravel()
@@ -121,8 +122,9 @@ class _ArrayFunction:
             if not self.takes_arrays:
                 return np.array([self._at(point) for point in flat.tolist()]).reshape(x.shape)
             # Chunks bound the memory of a function that broadcasts against data; jax compiles for each new length.
-            chunks = [flat[start : start + 2048] for start in range(0, len(flat), 2048)]
-            values = [self.function(np.resize(chunk, 2048 if self._compiles else len(chunk))) for chunk in chunks]
+            length = 512 if self._compiles else 2048
+            chunks = [flat[start : start + length] for start in range(0, len(flat), length)]
+            values = [self.function(np.resize(chunk, length if self._compiles else len(chunk))) for chunk in chunks]
             return np.concatenate([np.zeros(0), *values])[: len(flat)].reshape(x.shape)
 
     def _at(self, point: float) -> float:
@@ -137,6 +139,7 @@ class _ArrayFunction:
             return np.nan
         if np.size(value) != 1 or value is None:
             raise DecisionError(f"log_density must return one number for one state, but returned {value!r}.")
+        self._compiles |= isinstance(value, jax.Array)
         return np.nan if isinstance(value, complex) else float(np.reshape(value, ()))
 
 

@@ -28,7 +28,7 @@ _MAX_NUMBERS = 2**23
 
 
 class Multivariate:
-    """A batch of distributions of arrays, which can be sampled and evaluated but not integrated.
+    """A batch of distributions that can be sampled and evaluated but not integrated: of arrays, or partly discrete.
 
     Attributes:
         batch: The problems. Only NumPyro's, and SciPy's multinomials, make a batch.
@@ -95,7 +95,7 @@ def read_family(given: Any) -> Distribution | Multivariate | None:
     if isinstance(given, type) or "multi_rv_generic" in names:
         raise DecisionError("This is a family of distributions. Call it with its parameters, and pass the result.")
     if hasattr(given, "log_prob"):
-        return Multivariate(given) if given.event_shape else read_numpyro(given)
+        return (None if given.event_shape else read_numpyro(given)) or Multivariate(given)
     if hasattr(given, "ppf"):
         return _with_sound_quantiles(given, read_classic(given))
     if hasattr(given, "icdf"):

@@ -16,7 +16,7 @@ _MAX_NUMBERS = 2000
 def numbers_in(function: Any) -> Array:
     """Its constants, and those in the variables that it reads and the objects that they hold; the nearest first."""
     queue, seen, found = [function], {id(function)}, [np.zeros(0)]
-    for held in queue:
+    for held in (held for held in queue if not isinstance(held, jax.core.Tracer)):
         if isinstance(held, float | np.number | np.ndarray | jax.Array) or (type(held) is int and abs(held) < 2**63):
             if np.size(held) <= _MAX_NUMBERS and str(getattr(held, "dtype", "int")).startswith(("int", "float")):
                 found.append(np.asarray(held, dtype=np.float64).ravel())

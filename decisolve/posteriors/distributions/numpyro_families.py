@@ -28,6 +28,7 @@ _TWINS: dict[str, tuple[str, Callable[..., dict[str, Any]]]] = {
     "BernoulliProbs": ("bernoulli", lambda probs: {"p": probs}),
     "Beta": ("beta", lambda concentration1, concentration0: {"a": concentration1, "b": concentration0}),
     "BetaBinomial": ("betabinom", _beta_binomial),
+    "BetaProportion": ("beta", lambda concentration1, concentration0: {"a": concentration1, "b": concentration0}),
     "BinomialLogits": ("binom", lambda total_count, logits: {"n": total_count, "p": expit(logits)}),
     "BinomialProbs": ("binom", lambda total_count, probs: {"n": total_count, "p": probs}),
     "Cauchy": ("cauchy", lambda loc, scale: {"loc": loc, "scale": scale}),
@@ -66,15 +67,16 @@ def scipy_twin(given: Any) -> tuple[str, dict[str, Any]] | None:
         return name, translate(*(np.array(getattr(given, name), dtype=np.float64) for name in names))
 
 
-def read_numpyro(given: Any) -> Distribution:
-    """Read a univariate NumPyro distribution."""
+def read_numpyro(given: Any) -> Distribution | None:
+    """Read a univariate NumPyro distribution; None if its density misses some mass, as it does a hurdle's zeros."""
     import scipy.stats
 
     if twin := scipy_twin(given):
         return Classic(getattr(scipy.stats, twin[0]), twin[1])
     other = _Other(given)
     function, marks = lambda rows, x: other.rows(rows).log_density(x), other.landmarks()
-    return Tabulated(function, marks, other.lower, other.upper, other.batch.shape, discrete=other.discrete)
+    found = Tabulated(function, marks, other.lower, other.upper, other.batch.shape, discrete=other.discrete)
+    return found if (np.abs(found.log_mass) < 1e-4).all() else None
 
 
 def numpyro_log_density(given: Any, values: Array) -> Array:
@@ -119,7 +121,7 @@ class _Other(Distribution):
         points = [np.quantile(draws, np.linspace(0.002, 0.998, 9), axis=0, method="nearest").T]
         # A component of small weight may never be drawn from the mixture, so each is asked for its own landmarks.
         for part in mixed or filter(None, [getattr(self._given, "component_distribution", None)]):
-            marks = read_numpyro(part).landmarks()
+            marks = (read_numpyro(part) or _Other(part)).landmarks()
             marks = marks.reshape((*part.batch_shape[: None if mixed else -1], -1))
             points.append(np.broadcast_to(marks, (*self._shape, marks.shape[-1])).reshape(self.size, -1))
         return np.concatenate(points, axis=1, dtype=np.float64)

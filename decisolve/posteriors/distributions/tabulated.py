@@ -17,19 +17,23 @@ LogDensity = Callable[[Array, Array], Array]
 
 
 class Tabulated(Distribution):
-    """A batch of unnormalised log densities, with landmarks (problems, m) that include their highest points."""
+    """A batch of unnormalised log densities, with landmarks (problems, m) that include their highest points.
+
+    Attributes:
+        log_mass: The log of each one's integral, for the batch as first read.
+    """
 
     def __init__(
         self, function: LogDensity, landmarks: Array, lower: Array, upper: Array, shape: Any, *, discrete: bool = False
     ) -> None:
         super().__init__(shape, np.reshape(lower, shape), np.reshape(upper, shape), discrete=discrete)
-        self._function, self._constant, self._landmarks = function, np.zeros(self.size), landmarks
+        self._function, self.log_mass, self._landmarks = function, np.zeros(self.size), landmarks
         heights = self.log_density(landmarks)
-        self._constant = np.where(np.isfinite(heights), heights, -np.inf).max(axis=1)
+        self.log_mass = np.where(np.isfinite(heights), heights, -np.inf).max(axis=1)
         # The mesh keeps a copy with this first constant, and its masses are divided by their total.
         self._mesh = mesh = resolve(self.rows(slice(None)), landmarks)
         self._total = mesh.total(mesh.masses)
-        self._constant = self._constant + np.log(self._total)
+        self.log_mass = self.log_mass + np.log(self._total)
         masses = mesh.table(mesh.masses[:, None], 0.0) / self._total[:, None]
         place = mesh.owner, np.arange(len(mesh.owner)) - mesh.starts[mesh.owner]
         padded = np.pad(masses, ((0, 0), (1, 1)))
@@ -49,7 +53,7 @@ class Tabulated(Distribution):
         points = np.broadcast_to(points, (self.size, points.shape[1]))
         if method == "log_density":
             lower, upper = self.lower[:, None], self.upper[:, None]
-            values = self._function(self._origin, np.clip(points, lower, upper)) - self._constant[self._origin, None]
+            values = self._function(self._origin, np.clip(points, lower, upper)) - self.log_mass[self._origin, None]
             return np.where((points < lower) | (points > upper) | np.isnan(values), -np.inf, values)
         owner, flat = np.repeat(self._origin, points.shape[1]), points.ravel()
         if method in ("cdf", "sf"):
