@@ -240,3 +240,11 @@ def test_distributions_take_the_same_calls():
 def test_mistakes_are_refused(call, message):
     with pytest.raises(ds.DecisionError, match=message):
         call()
+
+
+@pytest.mark.parametrize("power", [1022, -1030])
+def test_a_set_at_either_end_of_the_range_of_floats(power):
+    draws = quantiles(stats.norm(), 1000)
+    found = ds.credible_set(np.ldexp(draws, power))
+    np.testing.assert_allclose(np.ldexp(found.intervals, -power), [[-1.96, 1.96]], atol=0.03)
+    assert "CredibleSet" in str(found)

@@ -74,3 +74,14 @@ def test_information_without_a_finite_value_is_refused():
 
 def test_the_value_of_information_survives_a_loss_that_overflows_in_the_tails():
     assert ds.evpi(ds.losses.linex(1), stats.norm(0, 50)) == pytest.approx(50**2 / 2, rel=1e-6)
+
+
+def test_a_loss_that_only_levels_off_once_the_state_is_known():
+    logistic = lambda a, x: np.logaddexp(0, a) - a * x
+    for posterior in (stats.bernoulli(0.25), [0, 0, 0, 1]):
+        assert ds.evpi(logistic, posterior) == pytest.approx(stats.bernoulli(0.25).entropy(), rel=1e-8)
+
+
+def test_a_bounded_loss_on_states_that_come_near_zero():
+    loss = lambda a, x: 1 - np.exp(-((a - x) ** 2))
+    assert ds.evpi(loss, [1e-20, 0.5]) == pytest.approx(1 - math.exp(-1 / 16), rel=1e-8)

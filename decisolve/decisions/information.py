@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from decisolve.arrays import Array, Params, States, leaves, map_states, take_rows
+from decisolve.arrays import Array, Params, States, leaves, map_states
 from decisolve.blocks import map_blocks
 from decisolve.decisions.bayes_action import solve_on_draws
 from decisolve.decisions.integration.integrated import solve_integrated
@@ -20,6 +20,7 @@ from decisolve.posteriors.reading import as_posterior
 from decisolve.progress import progress
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.route import solve
+from decisolve.solvers.solution import Solution
 from decisolve.spaces import Finite, Reals, Region, as_space
 
 TOLERANCE = 1e-6
@@ -44,7 +45,7 @@ def evpi(
         A float in the units of the loss, or an array with the batch's shape and labels.
 
     Raises:
-        Unbounded: If the risk, or the loss at some state, has no minimum.
+        Unbounded: If the risk has no minimum, or the loss at some state has no lower bound.
 
     Examples:
         >>> evpi(lambda option, x: -x if option == "launch" else 0, [-2, 1, 4, 5], ["launch", "wait"])
@@ -60,26 +61,27 @@ def evpi(
         value = solution.risk - solution.informed_risk
         if (value > 1e-5 * solution.spread).all():
             return batch.wrap(value)
-    return batch.wrap(problems.over_draws(read, _mean_regret, solution.action))
+    return batch.wrap(problems.over_draws(read, _mean_regret, solution))
 
 
-def _mean_regret(objective: Objective, region: Region, actions: Array) -> Array:
+def _mean_regret(objective: Objective, region: Region, solution: Solution) -> Array:
     if isinstance(region.space, Finite):
         least = _least_of_options(objective.loss, objective.states, objective.params, region)
     else:
-        least = np.array([_least_at_draws(objective.rows([row]), region.rows([row])) for row in range(len(actions))])
-    return np.broadcast_to(objective.mean(_regret(objective.losses(actions), least)), len(actions))
+        each = enumerate(solution.spread)
+        least = np.array([_least_at_draws(objective.rows([row]), region.rows([row]), spread) for row, spread in each])
+    return np.broadcast_to(objective.mean(_regret(objective.losses(solution.action), least)), len(solution.risk))
 
 
-def _least_at_draws(objective: Objective, region: Region) -> Array:
+def _least_at_draws(objective: Objective, region: Region, spread: float) -> Array:
     """The least loss at each draw of one problem. Equal draws are solved once, and those of weight 0 not at all."""
     live = np.arange(objective.count) if objective.weights is None else np.flatnonzero(objective.weights[0])
     columns = [np.asarray(leaf[0, live]).reshape(len(live), -1) for leaf in leaves(objective.states)]
     keys = np.hstack([np.ascontiguousarray(column).view(np.uint8) for column in columns])
     _, first, back = np.unique(keys.view(f"V{keys.shape[1]}").ravel(), return_index=True, return_inverse=True)
     states = map_states(lambda leaf: leaf[0, live[first], None], objective.states)
-    least = np.full(objective.count, np.inf)
-    least[live] = _least(objective.loss, states, objective.params, region.rows(np.zeros(len(first), dtype=int)))[back]
+    certain, least = Objective(objective.loss, states, None, objective.params), np.full(objective.count, np.inf)
+    least[live] = _least(certain, region.rows(np.zeros(len(first), dtype=int)), spread)[back]
     return least
 
 
@@ -88,12 +90,11 @@ def _integrated_regret(function: Any, distribution: Distribution, params: Params
     true_risk = TrueRisk.read(function, region.space, distribution, params)
 
     def least(rows: Array, points: Array) -> Array:
-        states, own = true_risk.states(rows, points), {name: take_rows(value, rows) for name, value in params.items()}
+        states, owner = true_risk.states(rows, points), np.repeat(rows, points.shape[1])
         if isinstance(region.space, Finite):
-            return _least_of_options(true_risk.loss, states, own, region)
-        owner = np.repeat(np.arange(len(rows)), points.shape[1])
-        own = {name: take_rows(value, owner) for name, value in own.items()}
-        return _least(true_risk.loss, states.reshape(-1, 1), own, region.rows(rows[owner])).reshape(points.shape)
+            return _least_of_options(true_risk.loss, states, true_risk.params_of(rows), region)
+        certain = Objective(true_risk.loss, states.reshape(-1, 1), None, true_risk.params_of(owner))
+        return _least(certain, region.rows(owner), solution.spread.min()).reshape(points.shape)
 
     def mean_of(integrand: Callable[[Array, Array], Array], scale: Array | float = 0.0) -> Array:
         integral = integrate(true_risk.mesh, integrand, partial(true_risk.switches, solution.action), scale)
@@ -118,14 +119,24 @@ def _least_of_options(loss: Loss, states: States, params: Params, region: Region
     return least
 
 
-def _least(loss: Loss, states: States, params: Params, region: Region) -> Array:
-    """The least loss of problems whose state (problems, 1, *shape) is known."""
-    certain = Objective(loss, states, None, params)
-    one_block = lambda block: solve(certain.rows(block), region.rows(block), TOLERANCE).risk
-    try:
+def _least(certain: Objective, region: Region, spread: float) -> Array:
+    """The infimum of the loss in problems whose state is known. `spread` is the scale of differences in loss."""
+
+    def within(reach: Array | float) -> Array:
+        cut = Region(region.space, *(np.where(np.isinf(end), np.clip(end, -reach, reach), end) for end in ends))
+        one_block = lambda block: solve(certain.rows(block), cut.rows(block), TOLERANCE).risk
         return np.concatenate(map_blocks(one_block, len(region.lower), STATE_COST, parallel=False))
+
+    ends = region.lower, region.upper
+    try:
+        return within(np.inf)
     except Unbounded as error:
-        raise Unbounded(f"With the state known, there is no best action for some state. {error}") from None
+        # A loss may level off and never get there, as a logistic one does.
+        size = 1 + np.abs(certain.location[0]).reshape(-1, *(1 for _ in region.space.shape))
+        near, far = within(1e10 * size), within(1e15 * size)
+        if not (np.abs(near - far) <= TOLERANCE * (spread + np.abs(near))).all():
+            raise Unbounded(f"With the state known, the loss has no lower bound for some state. {error}") from None
+        return np.minimum(near, far)
 
 
 def _regret(losses: Array, least: Array) -> Array:

@@ -85,7 +85,7 @@ def span(lower: Any, upper: Any) -> str:
     """An interval, with enough digits to tell its ends apart however far from 0 they lie."""
     if lower == upper:
         return f"{{{brief(lower)}}}"
-    if not isinstance(lower, float) or not math.isfinite(upper - lower):
+    if not isinstance(lower, float) or not math.isfinite(float(upper) - float(lower)):
         return f"[{brief(lower)}, {brief(upper)}]"
     digits = min(17, 5 + max(0, int(math.log10(max(abs(lower), abs(upper)) / (upper - lower)))))
     return f"[{number(lower, digits)}, {number(upper, digits)}]"

@@ -36,11 +36,14 @@ def log_density(values: Array, probabilities: Array, squares: Array) -> tuple[Ar
     Returns:
         The log density at each value, and the indices at which a new hill starts. It has one peak in each hill.
     """
+    # At either end of float64's range a spacing, or its reciprocal, would overflow.
+    power = int(np.frexp(np.abs(values).max())[1] / 512) * 512
+    values = np.ldexp(values, -power)
     cuts = _cuts(values, probabilities, squares)
     edges = [0, *cuts, len(values)]
     hills = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
     heights = [_single_peaked(_hill(values[hill], probabilities[hill], squares[hill])) for hill in hills]
-    return np.concatenate(heights), np.array(cuts, dtype=int)
+    return np.concatenate(heights) - power * np.log(2), np.array(cuts, dtype=int)
 
 
 def _between(amounts: Array, knots: Array) -> Array:

@@ -9,6 +9,7 @@ from decisolve.posteriors.atoms import Atoms
 from decisolve.posteriors.smoothing import log_density
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def mode_of_atoms(atoms: Atoms) -> Any:
     """The likeliest value, or the draw at which the smoothed density peaks."""
     if atoms.discrete:
@@ -17,6 +18,7 @@ def mode_of_atoms(atoms: Atoms) -> Any:
     return atoms.values[np.argmax(atoms.probabilities * spikes if spikes.any() else _heights(atoms, spikes)[0])]
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def set_of_atoms(atoms: Atoms, mass: float) -> tuple[Array, float, float]:
     """The pieces (m, 2) of the smallest set that holds `mass`, the mass that it does hold, and its level."""
     values, probabilities = atoms.values, atoms.probabilities
