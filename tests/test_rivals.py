@@ -145,6 +145,37 @@ def test_a_whole_price_on_too_many_terms_to_sum(per_state):
     assert decision.lower_bound <= least * (1 - 1e-10)
 
 
+@pytest.mark.parametrize("posterior", [stats.nbinom(2, 1e-4), stats.randint(0, 300_000)], ids=["nbinom", "randint"])
+def test_a_real_price_on_too_many_terms_to_sum(posterior):
+    sales = np.arange(*posterior.ppf([0.4, 0.55]))
+    decision = ds.bayes_action(lambda a, x: -a * (8 * a <= x), posterior)
+    check(decision, (-sales / 8 * posterior.sf(sales - 1)).min())
+    assert 8 * decision.action in sales
+
+
+def test_a_real_window_takes_in_one_more_term_if_it_can():
+    check(ds.bayes_action(lambda a, x: abs(a - x) > 20_000.1, stats.geom(1e-5)), stats.geom(1e-5).sf(40_001))
+
+
+@pytest.mark.parametrize("space", [ds.Reals(), ds.Integers()])
+def test_the_zero_one_loss_on_many_values(space):
+    posterior = stats.nbinom(30, np.array([0.0011, 1.1e-5]))
+    decision, modes = ds.bayes_action(ds.losses.zero_one, posterior, space), np.floor(29 / posterior.args[1]) - 29
+    np.testing.assert_allclose(posterior.pmf(decision.action), posterior.pmf(modes), rtol=1e-9)
+    np.testing.assert_allclose(1 - decision.risk, posterior.pmf(modes), rtol=1e-6)
+    assert decision.certified.all()
+
+
+def test_the_mode_is_not_taken_if_it_is_barred_or_bad():
+    posterior = stats.poisson(3.5)
+    check(ds.bayes_action(ds.losses.zero_one, posterior, ds.Reals(lower=4.5)), 1 - posterior.pmf(5))
+    assert ds.bayes_action(lambda a, x: a == x, posterior).risk == 0
+
+
+def test_a_jump_at_the_very_end_of_the_support_is_no_pole():
+    check(ds.bayes_action(lambda a, x: a + 30 * (x > a) * (1 + x - a), stats.beta(9.5, 0.9)), 1.0)
+
+
 def test_whole_actions():
     posterior, orders = stats.gamma(9), np.arange(30)
     risks = posterior.cdf(orders[:, None]) + posterior.sf(orders) + 0.02 * abs(orders - orders[:, None])

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from decisolve.arrays import Array, Params
+from decisolve.decisions.integration.by_density import solve_by_density
 from decisolve.decisions.integration.divergence import Divergence
-from decisolve.decisions.integration.level_intervals import solve_by_level
 from decisolve.decisions.integration.on_nodes import central_actions
 from decisolve.decisions.integration.options import best_option, of_option
 from decisolve.decisions.integration.refinement import Refinement
 from decisolve.decisions.integration.tilting import has_exponentials, tilted
 from decisolve.decisions.integration.true_risk import TrueRisk, defined
+from decisolve.decisions.integration.wide_sums import MAX_TERMS
 from decisolve.errors import DecisionError, Unbounded
 from decisolve.losses.analysis.symmetries import period, split_offset
 from decisolve.losses.loss import TracedLoss
@@ -27,8 +28,6 @@ from decisolve.solvers.solution import Solution
 from decisolve.spaces import Finite, Reals, Region, Space
 
 _MAX_NODES = 2**21
-# A discrete distribution is summed term by term if this many values hold nearly all of its mass.
-_MAX_TERMS = 2**18
 
 
 def solve_integrated(
@@ -90,7 +89,7 @@ def _terms(mesh: Mesh) -> Array:
     """Into how many pieces to cut each panel of a discrete mesh, so that every value that matters is a node."""
     counts = np.where(mesh.masses > 1e-16, mesh.right - mesh.left, 0.0) * mesh.frame.distribution.discrete
     # A heavy tail, or a very wide bulk, keeps its long panels.
-    few = (mesh.total(counts) <= _MAX_TERMS)[mesh.owner] | (counts <= 2**10)
+    few = (mesh.total(counts) <= MAX_TERMS)[mesh.owner] | (counts <= 2**10)
     return np.where(few, np.ceil(counts / ORDER), 1).clip(min=1).astype(np.intp)
 
 
@@ -100,7 +99,7 @@ def _best_action(true_risk: TrueRisk, region: Region, tol: float) -> tuple[Solut
     if isinstance(loss, TracedLoss) and isinstance(region.space, Reals) and not (loss.shape or region.constrained):
         region = region.one_period(true_risk.mesh.frame.center, period(loss))
     true_risk = replace(true_risk, loss=loss)
-    found, error = solve_by_level(true_risk, region) or _tilting_if_needed(true_risk, region, tol)
+    found, error = solve_by_density(true_risk, region) or _tilting_if_needed(true_risk, region, tol)
     risk = found.risk + offset
     return replace(found, risk=risk, lower_bound=risk - (found.risk - found.lower_bound)), error
 

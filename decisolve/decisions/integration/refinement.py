@@ -13,6 +13,7 @@ from decisolve.decisions.integration.polish import least_neighbour, polish
 from decisolve.decisions.integration.rivals import RivalSearch
 from decisolve.decisions.integration.tilting import TiltedRisk
 from decisolve.decisions.integration.true_risk import TrueRisk, reach_of
+from decisolve.decisions.integration.wide_sums import narrow_down
 from decisolve.posteriors.distributions.mesh import Mesh
 from decisolve.posteriors.distributions.quadrature import Integral
 from decisolve.solvers.route import solve
@@ -44,8 +45,11 @@ class Refinement:
         self.small = few and not region.constrained
         # With so many terms that none matters, a sum varies as smoothly between whole actions as an integral does.
         wide = self.discrete and bool(_is_wide(mesh).all() and mesh.density.max() < 1e-3)
-        few |= wide and local and isinstance(space, Integers) and mesh.frame.distribution is true_risk.distribution
-        self.has_rivals = few and loss.traced and not self.convex and not isinstance(true_risk, TiltedRisk)
+        few |= wide and local and isinstance(space, Integers)
+        # Ranges are taken over the mesh, so its points must be the states.
+        self.has_ranges = loss.traced and not isinstance(true_risk, TiltedRisk)
+        self.has_ranges &= not self.discrete or mesh.frame.distribution is true_risk.distribution
+        self.has_rivals = few and self.has_ranges and not self.convex
         # Polishing makes up for coarse nodes, and the search for rivals needs no more from them than a start.
         thin = self.has_rivals and loss.has_kinks
         panels = 1 if thin or (self.convex and self.small) else 128 if loss.has_kinks and not self.small else 32
@@ -78,6 +82,8 @@ class Refinement:
             bound = np.minimum(self._settle(landscape, actions, risks), np.inf if self.convex else bound)
             if self.discrete and not (summed or self.convex or self.region.space.shape or self.region.constrained):
                 actions, risks = self._from_states(landscape, actions, risks)
+                if self.has_ranges:
+                    bound, method = self._narrowed(landscape, actions, risks), "summed the terms near the best action"
         elif self.has_rivals:
             allowed = lambda actions: self.tol / 4 * self._spread(actions.reshape(first.action.shape), first)
             bound = RivalSearch(landscape, self.nodes.reach, actions, risks, allowed).run()
@@ -138,11 +144,19 @@ class Refinement:
     def _from_states(self, landscape: Landscape, actions: Array, risks: Array) -> tuple[Array, Array]:
         """A narrow loss is drawn to the nodes that stand for the most terms, so try the likeliest states too."""
         mesh, each = self.true_risk.mesh, np.arange(len(risks))
-        likeliest = np.argsort(-mesh.table(mesh.density, 0.0), axis=1)[:, 2 ** np.arange(8) - 1]
+        likeliest = np.argsort(-mesh.table(mesh.density, 0.0), axis=1).take(2 ** np.arange(8) - 1, axis=1, mode="clip")
         states = self.true_risk.states(each, mesh.table(mesh.nodes, mesh.frame.center)[each[:, None], likeliest])
         points = landscape.allowed(each, np.hstack([actions, states])[..., None])
         found = landscape(each, points)
         return polish(landscape, each, points[each, found.argmin(axis=1)], found.min(axis=1))
+
+    def _narrowed(self, landscape: Landscape, actions: Array, risks: Array) -> Array:
+        """The bounds for a wide sum. The actions and their risks are improved in place."""
+        bound, units = np.empty(len(risks)), landscape.units(actions)[:, 0]
+        for row in np.arange(len(risks))[:, None]:
+            one = self.true_risk.rows(row), self.region.rows(row), self.nodes.reach[row], actions[row, 0]
+            actions[row, 0], risks[row], bound[row] = narrow_down(*one, units[row[0]], self.tol / 4)
+        return bound
 
     def _noise(self, integral: Integral, spread: Array) -> Array:
         """How much rounding, and the search for a black box's switches, make the integrated risk jitter."""

@@ -18,26 +18,24 @@ from decisolve.posteriors.distributions.mesh import NEGLIGIBLE_MASS, Mesh
 from decisolve.posteriors.distributions.quadrature import integrate
 from decisolve.posteriors.distributions.roots import find_roots
 
-# For ranges the states are cut into cells of about this mass at most.
-_CELL_MASS = 1 / 64
-
 
 class Survey:
     """Ranges for a block of problems. Boxes are given by their `problem`, and flat actions `lo` and `hi`.
 
     The risk is as smooth as the density and the loss are, except where a switch in the action alone changes sign or
     one in the state passes the edge of a panel. So those, one for each edge, are the switches of the risk.
+    For ranges, the states are cut into cells of about `cell_mass` at most.
 
     Attributes:
         own_count: How many switches are in the action alone.
     """
 
-    def __init__(self, true_risk: TrueRisk, loss: TracedLoss, reach: Array) -> None:
+    def __init__(self, true_risk: TrueRisk, loss: TracedLoss, reach: Array, cell_mass: float = 1 / 64) -> None:
         self.true_risk, self.loss = true_risk, loss
         self._own, self._moving, fixed = _kinds_of_switches(loss.graph)
         self.own_count = sum(math.prod(self._own.steps[i].shape) for i in self._own.outputs)
         mesh = true_risk.mesh.within(reach)
-        cells = mesh.cut(*mesh.even_cuts(_cells_in(mesh)))
+        cells = mesh.cut(*mesh.even_cuts(_cells_in(mesh, cell_mass)))
         # The edges that are left mark the features of the density.
         mesh = mesh.merged(1e-5, even=True) if loss.shape else mesh
         if fixed.outputs:
@@ -97,6 +95,11 @@ class Survey:
         shown = np.ptp(np.sign(self._levels(problem, _corners(lo, hi))[..., : self.own_count]), axis=1) > 0
         return plain & ((own == 0) | ((own == 1) & shown.any(axis=1)))
 
+    def passed(self, lo: Array, hi: Array, mesh: Mesh) -> Array:
+        """For a single problem, the panels in which a switch may lie for some action of one box."""
+        panels = Range(mesh.left[None], mesh.right[None])
+        return np.asarray(self._changes(self._moving, mesh.owner[:1], lo[None], hi[None], panels).any(axis=(0, 1)))
+
     def square_switches(self, problem: Array, lo: Array, hi: Array) -> Array:
         """(boxes, axes, switches): those that change sign along that axis alone, so that a cut can follow them."""
         size, found = lo.shape[1], []
@@ -138,10 +141,11 @@ class Survey:
         levels = np.hstack(parts)
         return levels.reshape(*points.shape[:2], levels.shape[1])
 
-    def _changes(self, graph: Graph, problem: Array, lo: Array, hi: Array, states: Array) -> Array:
+    def _changes(self, graph: Graph, problem: Array, lo: Array, hi: Array, states: Range | Array) -> Array:
         """(switches, boxes, states): whether the sign of each may change within the box."""
         levels = self._ranges(graph, problem, lo, hi, states) if graph.outputs else []
-        return _stacked([np.sign(level.lo) < np.sign(level.hi) for level in levels], states.shape)
+        table = (states.lo if isinstance(states, Range) else states).shape
+        return _stacked([np.sign(level.lo) < np.sign(level.hi) for level in levels], table)
 
     def _ranges(self, graph: Graph, problem: Array, lo: Array, hi: Array, states: Range | Array) -> list[Range]:
         box = Range(*(end.T.reshape(*self.loss.shape, -1, 1) for end in (lo, hi)))
@@ -207,11 +211,11 @@ def is_exchangeable(graph: Graph, size: int) -> bool:
     return size > 1 and graph.width <= 64 and len({*map(formula, itertools.permutations(range(size)))}) == 1
 
 
-def _cells_in(mesh: Mesh) -> Array:
+def _cells_in(mesh: Mesh, most: float) -> Array:
     """Into how many cells to cut each panel: of little mass, and not much wider than their distance from the bulk."""
     center, span = mesh.frame.center[mesh.owner], mesh.frame.span[mesh.owner]
     doublings = np.abs(np.log2((np.abs(mesh.right - center) + span) / (np.abs(mesh.left - center) + span)))
-    pieces = np.ceil(np.maximum(mesh.masses / _CELL_MASS, doublings / 2))
+    pieces = np.ceil(np.maximum(mesh.masses / most, doublings / 2))
     return np.where(mesh.divisible, pieces, 1).clip(min=1).astype(np.intp)
 
 

@@ -206,7 +206,10 @@ class _Integration:
             beyond = remainder(last, raw[inner] * density[inner], *distances)
             huge = (np.abs(raw[outer]) > HUGE) & (np.abs(raw[outer]) > np.abs(raw[inner]))
             matters = np.abs(last) * distances[0] > 1e-9 * size
-            diverges = goes_on & ~np.isfinite(beyond) & (huge | (matters & (self.infinite == 0)))
+            # A jump among the last nodes before a finite end is no pole.
+            steady = (np.diff(np.abs(raw[[check, inner, outer]]), axis=0) > 1e-6 * np.abs(raw[inner])).all(axis=0)
+            matters &= (steady | np.isinf(end)) & (self.infinite == 0)
+            diverges = goes_on & ~np.isfinite(beyond) & (huge | matters)
             self.diverges |= diverges
             self.pole = np.where(diverges & np.isfinite(end), end, self.pole)
             self.infinite += np.where(diverges, raw[outer] * np.inf, 0.0)
@@ -239,7 +242,7 @@ class _Integration:
             return
         for side, end in ((0, distribution.lower), (-1, distribution.upper)):
             panels = (mesh.starts[1:] if side else mesh.starts[:-1]) + side
-            (rows,) = np.nonzero((mesh.weights[panels, side] > 1e-9) & np.isfinite(end))
+            (rows,) = np.nonzero((mesh.weights[panels, side] > 1e-11) & np.isfinite(end))
             if len(rows):
                 outer = panels[rows], side
                 # Even the gap between a pole and the next float can hold much mass, so the end itself is tried too.
@@ -277,7 +280,7 @@ class _Integration:
         dips, bottoms = _dips(mesh.nodes[panels[level_only]], np.abs(levels[level_only]))
         dips = panels[level_only[dips]]
         # A switch that repeats for ever, as that of floor does, is followed only as far as it matters.
-        pair, place = np.nonzero(changes & (weighty | rough[panels] | (count <= 2))[:, None])
+        pair, place = np.nonzero(changes & (rough[panels] | (count <= 2))[:, None])
         which, panels, sides = which[pair], panels[pair], np.array([place, place + 1])
         owner = mesh.owner[panels]
 

@@ -1,24 +1,53 @@
-"""Intervals that pay for a miss and for their width, under a continuous distribution.
-
-The risk is a term in the left end plus a term in the right. Each is stationary only where the density is the charge
-for width over that for a miss, so the ends are among the edges of that level set and the bounds.
-"""
+"""Losses whose best action is read off the density: a reward for an exact hit, and charges for a miss and for width."""
 
 import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.decisions.integration.true_risk import TrueRisk, reach_of
 from decisolve.decisions.sets.density_profile import Profile
+from decisolve.decisions.sets.distribution_sets import mode_of
+from decisolve.losses.graph import ACTION, STATE, Graph
+from decisolve.losses.loss import TracedLoss
 from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.solvers.interval_scan import read_charges
 from decisolve.solvers.solution import Solution
-from decisolve.spaces import Intervals, Region
+from decisolve.spaces import Intervals, Reals, Region
 
 
-def solve_by_level(true_risk: TrueRisk, region: Region) -> tuple[Solution, Array] | None:
-    """The solution and the error of its risks, if the problems are of this kind."""
-    if not (isinstance(region.space, Intervals) and true_risk.loss.traced) or true_risk.distribution.discrete:
+def solve_by_density(true_risk: TrueRisk, region: Region) -> tuple[Solution, Array] | None:
+    """The solution and the error of its risks, if the problems are of either kind."""
+    loss = true_risk.loss
+    if not isinstance(loss, TracedLoss) or region.constrained:
         return None
+    if true_risk.distribution.discrete:
+        return _by_mode(true_risk, region) if _only_tests_for_a_hit(loss.graph) and not loss.shape else None
+    return _by_level(true_risk, region) if isinstance(region.space, Intervals) else None
+
+
+def _only_tests_for_a_hit(graph: Graph) -> bool:
+    """Whether the action and the state are read by nothing but `action == state`."""
+    pair = {index for index, step in enumerate(graph.steps) if step.op == "input" and step.param in (ACTION, STATE)}
+    readers = [step for step in graph.steps if pair & set(step.args)]
+    return len(pair) == 2 and all(step.op == "eq" and set(step.args) == pair for step in readers)
+
+
+def _by_mode(true_risk: TrueRisk, region: Region) -> tuple[Solution, Array] | None:
+    modes = mode_of(true_risk.distribution)
+    hit, miss = true_risk.loss.values(modes[:, None], modes[:, None] + [0, 1], true_risk.params).T
+    allowed = (modes >= region.lower) & (modes <= region.upper) & (isinstance(region.space, Reals) | (modes % 1 == 0))
+    if not (allowed & (hit < miss) & np.isfinite(hit + miss)).all():
+        return None
+    chance = np.exp(true_risk.distribution.log_density(modes[:, None]))[:, 0]
+    risk, spread = miss - chance * (miss - hit), np.where(chance < 1, 2 * chance * (1 - chance), 1.0) * (miss - hit)
+    return Solution(modes, risk, risk, spread, "took the likeliest value"), np.zeros(len(modes))
+
+
+def _by_level(true_risk: TrueRisk, region: Region) -> tuple[Solution, Array] | None:
+    """The risk is a term in the left end plus one in the right.
+
+    Each is stationary only where the density is the charge for width over that for a miss, so the ends are among the
+    edges of that level set and the bounds.
+    """
     charges = read_charges(true_risk.on_nodes(true_risk.mesh, reach_of(true_risk.mesh, true_risk.mesh.masses, 0.1)))
     if charges is None or (charges.below != charges.above).any() or not (np.array(charges) > 0).all():
         return None
