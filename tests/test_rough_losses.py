@@ -260,3 +260,17 @@ def test_compiled_code_divides_as_written():
     divisors = np.array([49.0, 1e308])[:, None]
     draws = divisors * np.ones(64)
     assert (call_compiled(lambda _, x, a: x / a, None, draws, divisors, exact=True) == 1).all()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda a, x: a + (min(10 * x / (a - x), 200) if a > x else 200),
+        lambda a, x: a + (200 if x / a >= 1 else min(10 * (x / a) / (1 - x / a), 200)),
+    ],
+)
+def test_a_queue_is_certified_although_its_wait_has_a_pole_at_each_draw(loss):
+    arrivals = np.random.default_rng(6).lognormal(3, 0.4, 200)
+    least = scan(np.vectorize(loss, otypes=[float]), np.arange(30, 80, 0.1), arrivals).min()
+    decision = ds.bayes_action(loss, arrivals, ds.Reals(lower=1))
+    assert decision.certified and least - 1e-2 <= decision.risk <= least + 1e-9

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -143,6 +143,10 @@ class Builder:
             self.steps.append(step)
         return index
 
+    def find(self, op: str, *args: int) -> int | None:
+        """The elementwise step of these arguments, if there is one yet."""
+        return self._index.get(Step(op, args, self._shape_of(args)))
+
     def input(self, key: str, shape: tuple[int, ...]) -> int:
         return self.add(Step("input", (), shape, key))
 
@@ -157,8 +161,7 @@ class Builder:
 
     def apply(self, op: str, *args: int, param: Any = None) -> int:
         """An elementwise step, in the form that shows the most structure."""
-        shapes = {self.steps[i].shape for i in args}
-        shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+        shape = self._shape_of(args)
         simpler = self._folded(op, args) if self._fold else None
         if simpler is None and op in _REWRITES:
             simpler = _REWRITES[op](self, *args)
@@ -232,6 +235,10 @@ class Builder:
         placed = tuple(map(place, outputs))
         return _intern(Graph(tuple(steps), placed))
 
+    def _shape_of(self, args: tuple[int, ...]) -> tuple[int, ...]:
+        shapes = {self.steps[i].shape for i in args}
+        return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+
     def _locate(self, sources: list[int], positions: Array) -> tuple[Array, Array]:
         sizes = np.array([math.prod(self.steps[i].shape) for i in sources])
         which = np.searchsorted(np.cumsum(sizes), positions, side="right")
@@ -269,9 +276,36 @@ def _rewrite_where(builder: Builder, condition: int, yes: int, no: int) -> int |
     test = builder.steps[condition]
     if yes == no:
         return yes
-    if test.op in ("lt", "le") and test.args in ((no, yes), (yes, no)):
+    if test.op not in ("lt", "le"):
+        return None
+    if test.args in ((no, yes), (yes, no)):
         return builder.apply("max" if test.args == (no, yes) else "min", *test.args)
-    return None
+    guarded = _guarded(builder, yes, *test.args), _guarded(builder, no, *test.args[::-1])
+    return None if guarded == (yes, no) else builder.apply("where", condition, *guarded)
+
+
+def _guarded(builder: Builder, branch: int, low: int, high: int) -> int:
+    """A branch for `low < high` that divides by `high - low`, with that difference held at 0 or more.
+
+    Its range would otherwise take in the far side of the pole, where the branch is never taken.
+    """
+    if (gap := builder.find("sub", high, low)) is None:
+        return branch
+    needed, between = {branch}, {}
+    for index in range(branch, gap, -1):
+        if index in needed and (step := builder.steps[index]).elementwise:
+            needed.update(step.args)
+            between[index] = step
+    reached, held = {gap}, builder.find("max", gap, builder.literal(0.0))
+    for index in reversed(between):
+        if index != held and reached.intersection(between[index].args):
+            reached.add(index)
+    if not any(step.op == "div" and step.args[1] in reached for step in between.values()):
+        return branch
+    moved = {gap: builder.apply("max", gap, builder.literal(0.0))}
+    for index in sorted(reached - {gap}):
+        moved[index] = builder.add(between[index]._replace(args=tuple(moved.get(i, i) for i in between[index].args)))
+    return moved[branch]
 
 
 def _rewrite_mul(builder: Builder, left: int, right: int) -> int | None:
@@ -322,7 +356,7 @@ def _other_argument(builder: Builder, index: int, op: str, argument: int) -> int
     return step.args[step.args[0] == argument] if step.op == op and argument in step.args else None
 
 
-_REWRITES: dict[str, Any] = {
+_REWRITES: dict[str, Callable[..., int | None]] = {
     "where": _rewrite_where,
     "mul": _rewrite_mul,
     "div": _rewrite_div,
