@@ -90,7 +90,10 @@ class Objective:
         with np.errstate(all="ignore"):
             if self.weights is None:
                 return values.sum(axis=-1) / values.shape[-1]
-            return np.where(self.weights > 0, values * self.weights, 0.0).sum(axis=-1)
+            terms = values * self.weights
+            if np.isnan(total := terms.sum(axis=-1)).any():
+                total = np.where(self.weights > 0, terms, 0.0).sum(axis=-1)
+            return total
 
     def risk(self, actions: Array) -> Array:
         """The risk of one action a problem."""
