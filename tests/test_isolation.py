@@ -108,3 +108,9 @@ def test_a_rare_state_outside_a_table_raises_the_users_own_error(actions):
     states[123] = 7
     with pytest.raises(IndexError):
         ds.bayes_action(lambda a, x: abs(a - costs[x]), states, actions)
+
+
+def test_a_batch_is_solved_while_the_user_has_turned_jit_off():
+    draws = np.random.default_rng(1).normal(size=(200, 1000))
+    with jax.disable_jit():
+        assert ds.bayes_action(ds.losses.squared, ds.Draws(draws, batch=0)).action == pytest.approx(draws.mean(axis=1))

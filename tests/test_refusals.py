@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
+import scipy.stats
 
 import decisolve as ds
 
@@ -123,3 +124,17 @@ def test_an_error_in_the_loss_surfaces_with_its_traceback(error):
     with pytest.raises(error, match="mine") as caught:
         ds.bayes_action(broken, X)
     assert caught.traceback[-1].name == "broken"
+
+
+@pytest.mark.parametrize("bad", [0, 1, 4, 6])
+def test_the_problem_of_a_batch_that_fails_is_named(bad):
+    cost = np.where(np.arange(7) == bad, -1.0, 1.0)
+    with pytest.raises(ds.Unbounded, match=f"first for problem {bad}"):
+        ds.bayes_action(lambda a, x, cost: cost * a + 4 * max(x - a, 0), X, params={"cost": cost})
+    with pytest.raises(ds.Unbounded, match=f"first for problem {bad}"):
+        ds.bayes_action(ds.losses.squared, scipy.stats.t(3 + 2 * cost))
+    loss, draws = lambda a, x: (a - np.log(x)) ** 2, ds.Draws(cost[:, None] * np.exp(X), batch=0)
+    with pytest.raises(ds.DecisionError, match=f"NaN.*first for problem {bad}"):
+        ds.bayes_action(loss, draws, [0, 1])
+    with pytest.raises(ds.DecisionError, match=f"NaN.*of problem {bad}"):
+        ds.posterior_risk(loss, draws, 1.0)

@@ -50,9 +50,10 @@ def posterior_risk(
     problems, batch, values = Problems.line_up(posterior, space, params, entries)
     actions = np.stack(list(values.values()), axis=-1).reshape(-1, *space.shape).astype(np.float64)
     risks = np.concatenate(block_risks(loss, problems, actions))
-    if np.isnan(risks).any():
+    for row in np.flatnonzero(np.isnan(risks))[:1]:
+        place = f" of {batch.describe(row)}" if batch.shape else ""
         raise DecisionError(
-            "The loss is NaN at this action for some draw. Look for a log, root or ratio outside its domain."
+            f"The loss is NaN at this action for some draw{place}. Look for a log, root or ratio outside its domain."
         )
     return batch.wrap(risks)
 

@@ -10,14 +10,15 @@ import numpy as np
 
 from decisolve.arrays import Array, Params, States, map_states
 from decisolve.blocks import map_blocks
-from decisolve.errors import DecisionError
+from decisolve.errors import DecisionError, Unbounded
 from decisolve.losses.loss import Loss
 from decisolve.losses.reading import read_loss
 from decisolve.posteriors.batch import Batch, align
 from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.sample import Sample
-from decisolve.posteriors.streaming import map_draws
+from decisolve.posteriors.streaming import map_draws, take
 from decisolve.posteriors.variables import read_by
+from decisolve.solvers.failures import UndefinedLoss
 from decisolve.solvers.objective import Objective
 from decisolve.spaces import Region, Space
 
@@ -36,12 +37,14 @@ class Problems:
         rows: For each problem, the posterior's own problem behind it.
         params: Each with one entry a problem.
         region: The actions of each problem.
+        batch: The shape and labels of the results.
     """
 
     posterior: Sample | Distribution
     rows: Array
     params: Params
     region: Region
+    batch: Batch
 
     @staticmethod
     def line_up(
@@ -56,11 +59,8 @@ class Problems:
         given = {label: params[name] for label, name in named.items()} | bounds | dict(extra or {})
         batch, rows, values = align(posterior.batch, given)
         region = Region.of(space, batch.size, {name: values.pop(name) for name in bounds})
-        return (
-            Problems(posterior, rows, {name: values.pop(label) for label, name in named.items()}, region),
-            batch,
-            values,
-        )
+        own = {name: values.pop(label) for label, name in named.items()}
+        return Problems(posterior, rows, own, region, batch), batch, values
 
     @property
     def sample(self) -> Sample:
@@ -83,15 +83,47 @@ class Problems:
         def one_block(states: States, weights: Array | None, inputs: tuple[Params, Region, Any]) -> T:
             return work(Objective(loss, states, weights, inputs[0]), *inputs[1:])
 
-        inputs = self.params, self.region, given
-        return map_draws(one_block, self.sample, self.rows, inputs, parallel=self._is_thread_safe(loss))
+        def run(some: slice) -> T:
+            rows, inputs = self.rows[some], (self.params, self.region, given)
+            inputs = inputs if len(rows) == len(self.rows) else take(inputs, some)
+            return map_draws(one_block, self.sample, rows, inputs, parallel=self._is_thread_safe(loss))
+
+        return self._run_all(run)
 
     def over_distributions(self, work: Callable[[Distribution, Params, slice], T]) -> list[T]:
         """`work` for each block of problems on distributions."""
         whole = self.posterior
         assert isinstance(whole, Distribution)
-        one_block = lambda block: work(whole.rows(self.rows[block]), self._params_of(block), block)
-        return map_blocks(one_block, len(self.rows), INTEGRATION_COST, parallel=False)
+
+        def run(some: slice) -> list[T]:
+            def one_block(part: slice) -> T:
+                block = slice(some.start + part.start, some.start + part.stop)
+                return work(whole.rows(self.rows[block]), self._params_of(block), block)
+
+            return map_blocks(one_block, some.stop - some.start, INTEGRATION_COST, parallel=False)
+
+        return self._run_all(run)
+
+    def _run_all(self, run: Callable[[slice], T]) -> T:
+        """Solvers do not know a problem's place in the batch, so the first that fails is found by halving."""
+        start, stop = 0, len(self.rows)
+        try:
+            return run(slice(start, stop))
+        except (Unbounded, UndefinedLoss) as error:
+            if stop == 1:
+                raise
+            failure = error
+        # A mistake in the loss fails every problem, so the first is tried alone.
+        middle = 1
+        while stop - start > 1:
+            try:
+                run(slice(start, middle))
+                start = middle
+            except (Unbounded, UndefinedLoss) as error:
+                failure, stop = error, middle
+            middle = (start + stop) // 2
+        failure.args = (f"{failure} This happens first for {self.batch.describe(start)}.",)
+        raise failure
 
     def _params_of(self, block: slice) -> Params:
         return map_states(lambda values: np.asarray(values[block]), self.params)

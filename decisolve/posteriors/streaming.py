@@ -44,7 +44,7 @@ def map_draws(work: Work[T], sample: Sample, rows: Array, inputs: Any = None, *,
         return _map_chunks(work, sample, rows, inputs, parallel)
 
     def one_block(block: slice) -> T:
-        return work(*sample.block(rows[block]), inputs if len(rows[block]) == len(rows) else _take(inputs, block))
+        return work(*sample.block(rows[block]), inputs if len(rows[block]) == len(rows) else take(inputs, block))
 
     return _join(map_blocks(one_block, len(rows), _cost(sample, len(rows)), parallel=parallel))
 
@@ -78,9 +78,9 @@ def _map_chunks(work: Work[T], sample: Sample, rows: Array, inputs: Any, paralle
         local = np.zeros(len(members), dtype=int)
         for index, side in zip(where, window):
             local = local * (side.stop - side.start) + index[members] - side.start
-        task = functools.partial(_solve_chunk, work, outline, local, _take(inputs, members), parallel)
+        task = functools.partial(_solve_chunk, work, outline, local, take(inputs, members), parallel)
         tasks.append(dask.delayed(task, pure=False)(*(piece(place) for piece in pieces)))
-    return _take(_join(dask.compute(*tasks)), np.argsort(order))
+    return take(_join(dask.compute(*tasks)), np.argsort(order))
 
 
 def _solve_chunk(work: Work[T], outline: Sample, rows: Array, inputs: Any, parallel: bool, *arrays: Any) -> T:
@@ -128,7 +128,8 @@ def _part(batch: Batch, window: list[slice]) -> Batch:
     return Batch(tuple(int(side.stop - side.start) for side in window), dims, coords)
 
 
-def _take(values: Any, rows: Array | slice) -> Any:
+def take(values: Any, rows: Array | slice) -> Any:
+    """Some problems' part of inputs or results."""
     return jax.tree.map(lambda value: value[rows] if isinstance(value, np.ndarray) else value.rows(rows), values)
 
 
