@@ -5,6 +5,7 @@ import pickle
 from fractions import Fraction
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from hypothesis import given, settings
@@ -248,3 +249,13 @@ def test_a_set_at_either_end_of_the_range_of_floats(power):
     found = ds.credible_set(np.ldexp(draws, power))
     np.testing.assert_allclose(np.ldexp(found.intervals, -power), [[-1.96, 1.96]], atol=0.03)
     assert "CredibleSet" in str(found)
+
+
+@pytest.mark.parametrize("estimate", [ds.credible_interval, ds.credible_set])
+def test_a_series_is_tested_against_the_problem_of_its_label(estimate):
+    means = pd.Series([10.0, 20.0, 30.0], index=pd.MultiIndex.from_product([["north"], [2020, 2021, 2022]]))
+    found = estimate(stats.norm(means))
+    assert found.contains(means.replace(30.0, 35.0)[::-1]).values.tolist() == [True, True, False]
+    assert "('north', 2020)" in str(found)
+    with pytest.raises(ds.DecisionError, match="labels"):
+        found.contains(means[1:])

@@ -67,6 +67,8 @@ def brief(value: Any, entries: int = SHOWN_ENTRIES) -> str:
     if isinstance(value, dict):
         items = [f"{brief(key)}: {brief(entry, 3)}" for key, entry in itertools.islice(value.items(), entries)]
         return "{" + ", ".join(items + ["..."] * (len(value) > entries)) + "}"
+    if type(value) is tuple:
+        value = tuple(entry.item() if isinstance(entry, np.number) else entry for entry in value[:LONGEST_TEXT])
     if isinstance(value, np.ndarray) and value.ndim:
         if value.size <= entries:
             return f"[{', '.join(map(brief, value))}]"

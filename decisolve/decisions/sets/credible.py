@@ -10,7 +10,8 @@ from decisolve.display.result import Result
 from decisolve.display.table import Table, batch_dims, by_problem, preview
 from decisolve.display.text import Summary, counted, number, span
 from decisolve.errors import DecisionError
-from decisolve.posteriors.batch import Batch, unused
+from decisolve.posteriors.batch import Batch, align, unused
+from decisolve.posteriors.labels import is_instance
 
 SHOWN_PIECES = 4
 
@@ -39,6 +40,7 @@ class CredibleInterval(Result):
 
     def contains(self, x: Any) -> Any:
         """Whether each `x` lies inside. It broadcasts against a batch."""
+        x = _by_label(x, self._batch)
         return (self.lower <= x) & (self.upper >= x)
 
     def __contains__(self, x: Any) -> bool:
@@ -77,6 +79,7 @@ class CredibleSet(Result):
 
     def contains(self, x: Any) -> Any:
         """Whether each `x` lies inside. It broadcasts against a batch."""
+        x = _by_label(x, self._batch)
         inside: Any = False
         for piece in range(self.intervals.shape[-2]):
             lower, upper = self.intervals[..., piece, 0], self.intervals[..., piece, 1]
@@ -125,6 +128,14 @@ def _summary(result: CredibleInterval | CredibleSet, title: str, name: str, show
     if not batch.shape:
         return Summary(title, cells(0))
     return Summary(f"{title} for {counted(batch.size, 'problem')}", {}, preview(batch, cells))
+
+
+def _by_label(x: Any, batch: Batch) -> Any:
+    """A Series meets a labelled batch by its labels. It may hold strings or NaN, so its positions are aligned."""
+    if batch.dims is None or not batch.shape or not is_instance(x, "pandas", "Series"):
+        return x
+    places = align(batch, {"x": type(x)(np.arange(len(x)), index=x.index)})[2]["x"]
+    return batch.wrap(x.to_numpy()[places])
 
 
 def _one_answer(inside: Any) -> bool:
