@@ -82,6 +82,12 @@ def cliff_and_curve_by_draws(n):
 
 
 @case(100, 4000, 40_000)
+def relative_error_by_draws(n):
+    x, loss = skewed(n), lambda a, x: abs(a - x) / (abs(a) + x)
+    return lambda: ds.bayes_action(loss, x).risk, lambda: scan(loss, x, np.linspace(x.min(), x.max(), 1000))
+
+
+@case(100, 4000, 40_000)
 def two_dimensions_by_draws(n):
     x, loss = skewed(n, 2), lambda a, x: -np.exp(-((a[0] - x[0]) ** 2 + (a[1] - x[1]) ** 2) / 200)
     by_hand = lambda: optimize.differential_evolution(lambda a: loss(a, x.T).mean(), [(5, 100)] * 2, rng=0).fun
@@ -305,8 +311,9 @@ def main(names=()) -> None:
     for run in runs:
         rows.append(json.loads(run_fresh(f"from benchmarks.width import measure; measure{run!r}")))
         print_row(rows[-1])
-    slower = [f"{row[0]} at {row[1]:,} ({row[5]:.2f}x)" for row in rows if row[4] > 10 and row[5] < 1]
-    print(f"\nSlower, warm, than hand-written work of over 10 ms: {', '.join(slower) or 'none'}.")
+    for when, column in (("warm", 3), ("cold", 2)):
+        slower = [f"{row[0]} at {row[1]:,} ({row[4] / row[column]:.2f}x)" for row in rows if 10 < row[4] < row[column]]
+        print(f"\nSlower, {when}, than hand-written work of over 10 ms: {', '.join(slower) or 'none'}.")
 
 
 if __name__ == "__main__":
