@@ -88,6 +88,20 @@ def test_mass_that_a_numpyro_density_leaves_out_is_sampled():
     assert 0 < decision.mcse < 0.005
 
 
+def test_a_family_that_has_only_a_cdf():
+    class Rayleigh(stats.rv_continuous):
+        def _cdf(self, x):
+            return 1 - np.exp(-x * x)
+
+    assert_moments(Rayleigh(a=0), *stats.weibull_min(2).stats())
+
+
+@pytest.mark.parametrize("given", [lambda x: -x * x, [stats.norm(), stats.norm(1)], {"x": stats.Normal()}])
+def test_a_distribution_in_the_place_of_draws_is_explained(given):
+    with pytest.raises(ds.DecisionError, match="a function or a distribution"):
+        ds.bayes_action(ds.losses.squared, given)
+
+
 def test_a_jax_density_of_one_number_is_not_called_for_each():
     data, calls = jnp.arange(7.0), []
 

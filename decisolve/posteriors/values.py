@@ -74,6 +74,11 @@ def _from_objects(array: Array, name: str) -> Array:
         return as_array(array.tolist(), name)
     if any(issubclass(kind, Mapping) for kind in kinds):
         raise DecisionError(f"Cannot read {name} from a list of dicts. Pass one dict of arrays, or a DataFrame.")
+    if any(callable(entry) or hasattr(entry, "support") for entry in array.flat[:1]):
+        raise DecisionError(
+            f"Cannot read {name} from a function or a distribution. Wrap a log density in ds.Density. Pass a "
+            "distribution alone, with array parameters for a batch; for a joint posterior, pass draws from each."
+        )
     if not array.ndim:
         raise DecisionError(f"Cannot read {name} from a {type(array.item()).__name__}. Pass an array of numbers.")
     found = ", ".join(sorted(kind.__name__ for kind in kinds))

@@ -42,6 +42,7 @@ class Classic(Distribution):
         self._off_integers = self.discrete and bool(np.any(self._parameters.get("loc", 0) % 1))
         counts = _COUNTS.get(family.name, ()) if type(family).__module__.startswith("scipy.stats") else ()
         self._has_large_counts = any((parameters[name] > 1e5).any() for name in counts)
+        self._only_cdf = not (self.discrete or has_formula(family, "pdf") or has_formula(family, "logpdf"))
         placed = all(np.isfinite(self._parameters.get(name, 0.0)).all() for name in ("loc", "scale"))
         _check_support(self, family.name, placed)
 
@@ -70,6 +71,8 @@ class Classic(Distribution):
             function = partial(_large_log_density, self._family, function)
         if self._has_large_counts and method.endswith("quantile") and self._family.name == "poisson":
             function = partial(_poisson_quantile, function, 1 if method == "quantile" else -1)
+        if self._only_cdf and method == "log_density":
+            function = partial(_from_cdf, self._family)
         if self._vectors:
             return self._through_whole_batch(lambda x: function(x, **self._given), points, self._shape)
         parameters = {name: self._column(value) for name, value in self._parameters.items()}
@@ -85,6 +88,11 @@ def _or_nan(function: Any, point: float, **parameters: Any) -> Any:
         return function(point, **parameters)
     except OverflowError:
         return np.nan
+
+
+def _from_cdf(family: Any, x: Array, **parameters: Any) -> Array:
+    """Without a formula SciPy takes differences of the cdf, which far into a tail are only rounding."""
+    return np.where(family.sf(x, **parameters) > 0, family.logpdf(x, **parameters), -np.inf)
 
 
 def _large_log_density(family: Any, usual: Any, x: Array, **parameters: Any) -> Array:
@@ -205,7 +213,7 @@ def classic_parameters(given: Any) -> dict[str, Any]:
 
 
 def has_formula(given: Any, method: str) -> bool:
-    """Whether a continuous family defines its "pdf", "cdf" or "ppf" itself, rather than inherit a numerical one."""
+    """Whether a continuous family defines a method such as "pdf" itself, rather than inherit a numerical one."""
     import scipy.stats
 
     family = type(getattr(given, "dist", given))
