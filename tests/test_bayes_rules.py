@@ -289,3 +289,47 @@ def test_vague_conjugate_priors_whose_quantiles_leave_floating_point():
     assert mean(lambda precision: stats.norm(0, precision**-0.5), gamma, ones, 6) == pytest.approx(1)
     inverse = stats.invgamma(0.001, scale=0.001)
     assert mean(lambda variance: stats.norm(0, variance**0.5), inverse, ones, 6) == pytest.approx(3.001 / 2.001)
+
+
+def test_independent_priors_for_two_arms():
+    arms = ds.Problem(lambda arm, p: -p[arm], lambda p: (stats.binom(10, p[0]), stats.binom(10, p[1])), [0, 1])
+    prior = (stats.uniform(), stats.beta(1, 1))
+    assert arms.evsi(prior) == pytest.approx(10 / 66, abs=1e-5)
+    posterior = arms.posterior(prior, (3, 7))
+    assert np.average(posterior.values, axis=0, weights=posterior.weights) == pytest.approx([1 / 3, 2 / 3], abs=2e-4)
+    with pytest.raises(ds.DecisionError, match="one number"):
+        arms.evsi((stats.uniform(), 0.5))
+
+
+def test_named_independent_priors():
+    problem = ds.Problem(lambda a, t: (a - t["mu"]) ** 2, lambda t: stats.norm(t["mu"], t["sd"]), n=20)
+    rule = problem.bayes_rule({"mu": stats.norm(0, 1000), "sd": stats.halfcauchy()})
+    assert rule(np.linspace(2, 4, 20)) == pytest.approx(3, abs=2e-3)
+
+
+def test_data_that_are_much_sharper_than_a_multivariate_prior():
+    problem = ds.Problem(lambda a, theta: np.sum((a - theta) ** 2), normal, ds.Reals(2))
+    rule, shrink = problem.bayes_rule(stats.multivariate_normal([0, 0], 1e4)), 1e4 / (1 + 1e4)
+    assert rule([100.0, -700.0]) == pytest.approx([100 * shrink, -700 * shrink], abs=5e-3)
+    assert rule.bayes_risk == pytest.approx(2 * shrink, rel=5e-3)
+
+
+def test_counts_that_surprise_a_dirichlet_prior():
+    problem = ds.Problem(lambda a, p: np.sum((a - p) ** 2), lambda p: stats.multinomial(200, p), ds.Reals(3))
+    action = problem.bayes_rule(stats.dirichlet([10, 10, 10]))([140, 58, 2])
+    assert action == pytest.approx(np.array([150, 68, 12]) / 230, abs=3e-4)
+
+
+def test_a_posterior_that_the_draws_of_a_prior_cannot_resolve_is_refused():
+    problem = ds.Problem(lambda a, t: (a - t[0]) ** 2, lambda t: stats.norm(t[0], 1e-5))
+    with pytest.raises(ds.DecisionError, match="too narrow"):
+        problem.bayes_rule(stats.uniform_direction(2))(0.3)
+
+
+def test_an_average_over_the_heavy_tail_of_a_prior():
+    problem = ds.Problem(squared, lambda theta: stats.binom(3, 1 / (1 + theta)))
+    assert problem.bayes_risk(lambda y: 0, stats.zipf(3)) == np.inf
+    assert problem.bayes_risk(lambda y: 0, stats.zipf(3.5)) == pytest.approx(stats.zipf(3.5).moment(2), rel=1e-5)
+    vector = ds.Problem(lambda a, theta: np.sum((a - theta) ** 2), normal, ds.Reals(2))
+    with pytest.raises(ds.DecisionError, match="infinite"):
+        vector.evsi(stats.multivariate_t([0, 0], df=1))

@@ -245,3 +245,36 @@ def test_a_risk_that_diverges_like_a_logarithm_is_infinite():
     error = lambda a, theta: abs(a - theta)
     assert ds.Problem(error, stats.cauchy).risk(lambda y: y, 0.0) == np.inf
     assert ds.Problem(error, lambda theta: stats.t(2, theta)).risk(lambda y: y, 0.0) == pytest.approx(math.sqrt(2))
+
+
+def test_a_sampled_risk_that_diverges_is_infinite():
+    assert ds.Problem(squared, stats.cauchy, n=4).risk(np.mean, 0.0) == np.inf
+    assert ds.Problem(squared, stats.norm, n=3).risk(lambda y: 1 / np.median(y), 1.0) == np.inf
+    assert ds.Problem(lambda a, _: a**6, stats.zipf).risk(lambda y: y, 6) == np.inf
+
+
+def test_a_sampled_risk_counts_the_tail_beyond_its_sample():
+    problem = ds.Problem(lambda a, _: a**2, lambda t: stats.pareto(t), n=3)
+    value, error = problem.risk(np.mean, 2.4, return_error=True)
+    assert abs(value - (2.4 / 0.4 + 2 * (2.4 / 1.4) ** 2) / 3) < 2 * error < 0.15 * value
+
+
+@pytest.mark.parametrize(
+    ("loss", "sampling"),
+    [
+        (lambda a, t: abs(a - t), stats.cauchy),
+        (lambda a, _: (a - np.exp(50)) ** 2, lambda t: stats.lognorm(10, t)),
+        (lambda a, t: np.exp(a - t), lambda t: stats.pareto(12, t)),
+    ],
+)
+def test_a_sampled_risk_that_may_or_may_not_diverge_is_refused(loss, sampling):
+    with pytest.raises(ds.DecisionError, match="too rare to sample"):
+        ds.Problem(loss, sampling, n=3).risk(np.mean, 0.0)
+
+
+@pytest.mark.parametrize("pole", [0.0, 0.3, 1.0])
+def test_a_rule_with_a_pole(pole):
+    problem = ds.Problem(lambda a, _: abs(a), stats.norm)
+    assert problem.risk(lambda y: 1 / (y - pole), pole) == problem.risk(lambda y: 1 / (y * y - 2), pole) == np.inf
+    root = 2**-0.25 * math.gamma(0.25) / math.sqrt(math.pi)
+    assert problem.risk(lambda y: abs(y - pole) ** -0.5, pole) == pytest.approx(root, rel=1e-6)

@@ -19,7 +19,7 @@ from decisolve.rules.games.minimax import least_favourable, solve_game
 from decisolve.rules.model.choices import Policy
 from decisolve.rules.model.functions import FunctionPolicy, space_of_rule
 from decisolve.rules.model.grids import MAX_POINTS
-from decisolve.rules.model.laws import Impossible, check_possible
+from decisolve.rules.model.laws import check_possible
 from decisolve.rules.model.sampling import Sampling
 from decisolve.rules.model.scoring import REALS, Scorer, as_single_space
 from decisolve.rules.model.summaries import sufficient_summary
@@ -81,10 +81,8 @@ class Problem:
                 f"give Problem n={len(points)}."
             )
         if isinstance(belief, Atoms):
-            weights, possible = belief.posteriors(sampling.at(belief.thetas), points)
-            if not possible[0]:
-                raise Impossible(points[0])
-            return Draws(belief.thetas.values, weights=weights[0])
+            thetas, weights = belief.posterior(sampling, points)
+            return Draws(thetas.values, weights=weights)
         reach = belief.reach(sampling)
         check_possible(sampling.at(reach), points)
         summary = self.n and sufficient_summary(sampling, sampling.at(belief.thetas))

@@ -6,6 +6,8 @@ The methods, in the order that they are tried:
 2. A rule with too many steps to find, under a prior of many atoms: a fixed quadrature of the data.
 3. Data that can be summed or integrated at every theta: the risk curve is summed or integrated over the prior.
 4. Anything else: theta and the data are sampled together.
+
+The draws of a multivariate prior stand in for it in its own Bayes risk only if they resolve the posteriors.
 """
 
 from __future__ import annotations
@@ -15,12 +17,20 @@ from dataclasses import replace
 
 import numpy as np
 
+from decisolve.arrays import leaves
 from decisolve.decisions.integration.integrated import solve_integrated
 from decisolve.errors import DecisionError
 from decisolve.rules.bayes.over_density import RiskOverPrior, over_long_counts
-from decisolve.rules.bayes.policies import BayesOnAtoms, BayesOnDensity, bayes_policy
+from decisolve.rules.bayes.policies import BayesOnAtoms, BayesOnDensity, BayesOnDraws, bayes_policy
 from decisolve.rules.bayes.priors import Atoms, Continuous, Prior
-from decisolve.rules.bayes.sampled import on_atoms, sampled_gain, sampled_risk
+from decisolve.rules.bayes.sampled import (
+    draws_suffice,
+    followed_risk,
+    on_atoms,
+    refitted_risk,
+    sampled_gain,
+    sampled_risk,
+)
 from decisolve.rules.model.choices import Policy, cost_of, is_noisy
 from decisolve.rules.model.factors import Coordinate
 from decisolve.rules.model.grids import MAX_POINTS, data_grid
@@ -31,6 +41,7 @@ from decisolve.rules.model.thetas import Thetas
 from decisolve.rules.risk.curve import RiskCurve
 from decisolve.rules.risk.integration import integrate
 from decisolve.rules.risk.quasi_random import mean_and_error
+from decisolve.rules.risk.tails import check_tail, is_heavy, too_heavy
 from decisolve.spaces import Region
 
 # Evaluations of the loss that a sum or an integral over both theta and the data may take.
@@ -50,7 +61,27 @@ def bayes_risk(scorer: Scorer, model: Model, policy: Policy, prior: Prior) -> tu
     """The risk of `policy` averaged over `prior`, and its estimated error."""
     if isinstance(policy, Summarised) and policy.summary.fits(model.at(prior.thetas)):
         model, policy = replace(policy.summary, model=model), policy.inner
+    if isinstance(policy, BayesOnDraws) and isinstance(prior, Atoms) and _same_draws(policy.prior, prior):
+        if not draws_suffice(policy):
+            is_own = _same_problem(policy, scorer, model)
+            return refitted_risk(policy) if is_own else followed_risk(scorer, model, policy, prior)
+        policy = policy.coarse
     return _without_sampling(scorer, model, policy, prior) or sampled_risk(scorer, model, policy, prior)
+
+
+def _same_draws(first: Atoms, second: Atoms) -> bool:
+    return all(map(np.array_equal, leaves(first.thetas.values), leaves(second.thetas.values)))
+
+
+def _same_problem(rule: BayesOnDraws, scorer: Scorer, model: Model) -> bool:
+    """Whether the rule was made for this loss and these data, as tried at a few thetas."""
+    thetas = rule.prior.thetas[:16]
+    own, laws = rule.model.at(thetas), model.at(thetas)
+    points = own.draw(np.random.default_rng(0).random((16, 1, own.width)))
+    if own.width != laws.width or not np.array_equal(own.log_density(points), laws.log_density(points)):
+        return False
+    actions = rule(points[:, 0]).actions[:, 0]
+    return np.array_equal(rule.scorer.table(actions, thetas), scorer.table(actions, thetas))
 
 
 def _without_sampling(scorer: Scorer, model: Model, policy: Policy, prior: Prior) -> tuple[float, float] | None:
@@ -68,8 +99,15 @@ def _without_sampling(scorer: Scorer, model: Model, policy: Policy, prior: Prior
     if isinstance(prior, Atoms):
         rows = np.flatnonzero(prior.weights > _NEGLIGIBLE * prior.weights.max())
         risks, errors = curve(prior.thetas if len(rows) == len(prior.thetas) else prior.thetas[rows])
+        if len(rows) < len(prior.thetas) and prior.ends_early(risks):
+            rows, (risks, errors) = np.arange(len(prior.thetas)), curve(prior.thetas)
+        if prior.joint is not None and is_heavy(risks) and not curve.is_costly and not model.at(prior.thetas).slow:
+            return followed_risk(scorer, model, policy, prior)
+        if prior.drawn and scorer.options is None and not scorer.loss.has_jumps:
+            check_tail(risks)
         error = prior.weights[rows] @ errors + (mean_and_error(risks)[1] if prior.drawn else 0.0)
-        return float(prior.weights[rows] @ risks), float(error)
+        rest = prior.remainder(risks)
+        return float(prior.weights[rows] @ risks) + rest, float(error) + (abs(rest) if math.isfinite(rest) else 0.0)
     value, error = integrate(prior.law, RiskOverPrior(curve, prior), 1e-6 if is_noisy(policy) else 1e-9, tail=1e-11)
     return float(value[0]), float(error[0])
 
@@ -85,12 +123,24 @@ def _is_staircase(policy: Policy, laws: Laws) -> bool:
 def evsi(scorer: Scorer, model: Model, prior: Prior) -> tuple[float, float]:
     """The least risk without data less the least Bayes risk with them, and its estimated error."""
     if isinstance(prior, Atoms):
-        blind, blind_error = scorer.best(prior.thetas, prior.weights[None]), 0.0
+        blind = scorer.best(prior.thetas, prior.weights[None])
+        losses = scorer.table(blind.action, prior.thetas)[0]
+        blind_error = abs(rest := prior.remainder(losses))
+        blind = replace(blind, risk=blind.risk + rest)
+        if math.isinf(rest):
+            raise too_heavy()
+        if prior.drawn and scorer.options is None:
+            check_tail(losses)
     else:
         blind, errors = solve_integrated(scorer.function, prior.law, {}, Region.of(scorer.space, 1), 1e-9)
         blind_error = float(errors[0])
     model = sufficient_summary(model, model.at(prior.thetas)) or model
     policy = bayes_policy(scorer, model, prior)
+    if isinstance(policy, BayesOnDraws):
+        if not draws_suffice(policy):
+            gain, error = refitted_risk(policy, blind.action)
+            return max(gain, 0.0), error
+        policy = policy.coarse
     found = _without_sampling(scorer, model, policy, prior)
     if found is None and (rule := on_atoms(policy, prior)) is not None:
         return sampled_gain(rule, blind.action)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -14,8 +15,9 @@ from decisolve.decisions.integration.true_risk import TrueRisk, defined
 from decisolve.errors import DecisionError
 from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.distributions.quadrature import mesh_of
+from decisolve.rules.bayes.joint import FEWEST_DRAWS, effective_draws, unresolved
 from decisolve.rules.bayes.priors import Atoms, Continuous, Prior
-from decisolve.rules.model.choices import Choice
+from decisolve.rules.model.choices import Choice, Policy
 from decisolve.rules.model.laws import Impossible, Laws, Model
 from decisolve.rules.model.scoring import Scorer, best_option, weighted
 from decisolve.rules.model.thetas import Thetas
@@ -80,6 +82,42 @@ class BayesOnAtoms:
         """The posterior risk of the Bayes action at each point, held as an action so that it can be integrated."""
         least = lambda _, posteriors: self.scorer.best(self.prior.thetas, posteriors).risk
         return Choice.pure(self.prior.map_posteriors(self.laws, points, least))
+
+
+@dataclass(frozen=True)
+class BayesOnDraws:
+    """The Bayes rule for a multivariate prior: on its draws, or on fresh ones at data that leave too few of those."""
+
+    scorer: Scorer
+    model: Model
+    prior: Atoms
+
+    @cached_property
+    def coarse(self) -> BayesOnAtoms:
+        """The Bayes rule for the prior's draws."""
+        return BayesOnAtoms(self.scorer, self.model, self.prior)
+
+    cost = property(lambda self: self.coarse.cost)
+    noisy = property(lambda self: self.coarse.noisy)
+
+    def __call__(self, points: Array) -> Choice:
+        laws, joint, thetas = self.coarse.laws, self.prior.joint, self.prior.thetas
+        likelihoods, actions = laws.likelihoods(points), np.empty((len(points), *self.scorer.space.shape))
+        enough = FEWEST_DRAWS if joint is None else len(thetas) / (256 if laws.slow else 32)
+
+        def on_draws(rows: slice) -> Array:
+            posteriors, possible = self.prior.update(likelihoods(rows))
+            if (resolved := possible & (effective_draws(posteriors) >= enough)).any():
+                actions[rows][resolved] = self.scorer.best(thetas, posteriors[resolved]).action
+            return resolved
+
+        left = np.flatnonzero(~np.concatenate(map_blocks(on_draws, len(points), laws.size * laws.n, parallel=False)))
+        if len(left):
+            if joint is None:
+                raise unresolved()
+            part = lambda rows: self.scorer.best_of_own(*joint.posteriors(self.model, points[left[rows]])).action
+            actions[left] = np.concatenate(map_blocks(part, len(left), joint.count * laws.width, parallel=False))
+        return Choice.pure(actions)
 
 
 @dataclass(frozen=True)
@@ -193,8 +231,8 @@ def _search_cost(scorer: Scorer) -> int:
     return _SEARCH_COST if scorer.options is None and not scorer.loss.traced else 0
 
 
-def bayes_policy(scorer: Scorer, model: Model, prior: Prior) -> BayesOnAtoms | BayesOnDensity:
+def bayes_policy(scorer: Scorer, model: Model, prior: Prior) -> Policy:
     """The Bayes rule for `prior`, on the data of `model`."""
     if isinstance(prior, Atoms):
-        return BayesOnAtoms(scorer, model, prior)
+        return (BayesOnDraws if prior.drawn else BayesOnAtoms)(scorer, model, prior)
     return BayesOnDensity(scorer, model, prior, prior.reach(model))

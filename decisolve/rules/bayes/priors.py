@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.special import gammaincinv, ndtr
+from scipy.special import ndtr, ndtri
 
 from decisolve.arrays import Array
 from decisolve.blocks import map_blocks
@@ -17,10 +17,11 @@ from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.distributions.families import Multivariate, read_family
 from decisolve.posteriors.distributions.tabulated import Tabulated
 from decisolve.posteriors.reading import as_posterior
-from decisolve.rules.model.factors import Coordinate, Gaussian
+from decisolve.rules.bayes.joint import FAR, Joint, check_resolved, inner_ends, read_joint
+from decisolve.rules.model.factors import Coordinate
 from decisolve.rules.model.grids import MAX_POINTS
-from decisolve.rules.model.laws import Impossible, Laws, Model
-from decisolve.rules.model.sampling import known_vector
+from decisolve.rules.model.laws import Impossible, Laws, Model, check_possible
+from decisolve.rules.model.summaries import sufficient_summary
 from decisolve.rules.model.thetas import Thetas, read_atoms
 from decisolve.rules.risk.quasi_random import sobol
 
@@ -29,8 +30,6 @@ _PRIOR_DEPTH = 700.0
 _TAILS = np.array([[1e-16, 1e-9, 1e-5, 1e-3]])
 # Beyond those, quantiles are unreliable. Steps grow, or close in on an end, by these factors instead.
 _LEAPS = 2.0 ** (2 ** np.arange(7, -1, -1))
-# No model is evaluated at a theta larger than this, lest it overflow.
-_FAR = 1e60
 # A multivariate prior is replaced by this many draws; fewer will do if they are quasi-random, in a plane.
 _DRAWS, _FEW_DRAWS = 2**15, 2**13
 
@@ -40,11 +39,15 @@ class Atoms:
     """A prior on finitely many thetas, with positive weights that sum to 1.
 
     If they were `drawn` to stand in for a distribution, each of `SCRAMBLINGS` equal runs of them does so too.
+    The distribution itself is `joint`, where it can be followed to any theta. If they are the rising values of a
+    count, and its tail is `cut` off, an average over them may diverge.
     """
 
     thetas: Thetas
     weights: Array
     drawn: bool = False
+    joint: Joint | None = None
+    cut: bool = False
 
     @staticmethod
     def of(thetas: Thetas, weights: Array, least: float = 0.0) -> Atoms:
@@ -55,6 +58,34 @@ class Atoms:
     def posteriors(self, laws: Laws, points: Array) -> tuple[Array, Array]:
         """The posterior weights (points, thetas), given the `laws` at these thetas; and which points are possible."""
         return self.update(laws.likelihoods(points)(slice(None)))
+
+    def ends_early(self, values: Array) -> bool:
+        """Whether the mean of `values`, at the first thetas of a count, still grows with the last of them."""
+        terms = np.abs(self.weights[: len(values)] * values)
+        return self.cut and len(values) > 8 and bool(terms[-1] > 1e-14 * terms.sum())
+
+    def remainder(self, values: Array) -> float:
+        """What the tail that was cut off adds to the mean of `values`, if it goes on as a power."""
+        if not self.ends_early(values):
+            return 0.0
+        terms, count = self.weights * values, len(values)
+        before, last = terms[count // 4 : count // 2].sum(), terms[count // 2 :].sum()
+        return float(last * last / (before - last) if abs(last) < 0.999 * abs(before) else np.copysign(np.inf, last))
+
+    def posterior(self, model: Model, point: Array) -> tuple[Thetas, Array]:
+        """The thetas and weights of the posterior at one flat data point (1, numbers)."""
+        laws, thetas = model.at(self.thetas), self.thetas
+        weights, possible = self.posteriors(laws, point)
+        if self.joint is not None:
+            check_possible(laws, point)
+            if summary := sufficient_summary(model, laws):
+                model, point = summary, summary.values(point)
+            thetas, weights = self.joint.posteriors(model, point, 0 if laws.slow else len(thetas))
+        elif not possible[0]:
+            raise Impossible(point[0])
+        elif self.drawn:
+            check_resolved(weights)
+        return thetas, weights[0]
 
     def map_posteriors(self, laws: Laws, points: Array, function: Callable[[Array, Array], Array]) -> Array:
         """`function(points, posteriors)`, taken a block of points at a time and joined along its last axis."""
@@ -78,12 +109,7 @@ class Continuous:
     """A prior with a density. `thetas` span it, from the middle to far into its tails."""
 
     def __init__(self, law: Distribution) -> None:
-        self.law = law
-        # Even the middle of a vague prior can underflow or overflow.
-        self.ends = (
-            max(np.nextafter(law.lower[0], np.inf), law.lower[0] + 1e-290, -_FAR),
-            min(np.nextafter(law.upper[0], -np.inf), law.upper[0] - 1e-290, _FAR),
-        )
+        self.law, self.ends = law, inner_ends(law)
         middle = np.clip(law.quantile(np.linspace(0, 1, 66)[None, 1:-1])[0], *self.ends)
         self.thetas = Thetas(middle[np.argsort(np.abs(np.arange(64) - 31.5), kind="stable")])
 
@@ -93,7 +119,7 @@ class Continuous:
         sides = []
         for end, tail in zip(ends, (law.quantile(_TAILS)[0], law.upper_quantile(_TAILS)[0])):
             tail = np.clip(tail[~np.isnan(tail)], *ends)
-            far = inner[0] + (tail[0] - inner[0]) * _LEAPS if abs(end) == _FAR else end + (tail[0] - end) / _LEAPS
+            far = inner[0] + (tail[0] - inner[0]) * _LEAPS if abs(end) == FAR else end + (tail[0] - end) / _LEAPS
             sides.append(np.clip([end, *far, *tail], *ends))
         bulk = np.clip(np.append(self.thetas.array, law.landmarks()[0]), *ends)
         reach = Thetas(np.unique(np.concatenate([bulk, *sides])))
@@ -161,7 +187,7 @@ class _LogPosterior:
         thetas = np.clip(np.nan_to_num(flat), self.lower, self.upper)
         with np.errstate(invalid="ignore", over="ignore"):
             logs = self._likelihood(owners, thetas)
-            if (far := (np.abs(thetas) == _FAR) & (logs > -np.inf)).any():
+            if (far := (np.abs(thetas) == FAR) & (logs > -np.inf)).any():
                 # Further out than the model is evaluated, a likelihood goes on as the power that it has become.
                 power = logs[far] - self._likelihood(owners[far], thetas[far] / np.e)
                 logs[far] += power * np.log(flat[far] / thetas[far])
@@ -192,18 +218,22 @@ Prior = Atoms | Continuous
 
 def read_prior(prior: Any) -> Prior:
     """Read the `prior` argument of a public call."""
+    if (joint := read_joint(prior)) is not None:
+        count = _FEW_DRAWS if joint.width <= 2 else _DRAWS
+        return Atoms(joint.at(ndtri(sobol(joint.width, count))), np.full(count, 1 / count), drawn=True, joint=joint)
     given = read_family(prior) or as_posterior(prior)
     if isinstance(given, Multivariate):
         if given.batch.size == 1:
-            draws = _draws(prior, given)
-            return Atoms(Thetas(draws), np.full(len(draws), 1 / len(draws)), drawn=True)
+            draws = given.draws(_DRAWS).reshape(_DRAWS, *given.event_shape)
+            thetas = Thetas(draws if given.discrete else draws.astype(np.float64))
+            return Atoms(thetas, np.full(_DRAWS, 1 / _DRAWS), drawn=True)
         given = given.sample()
     if not isinstance(given, Distribution):
         return Atoms.of(*read_atoms(given))
     if given.size != 1:
         raise DecisionError(
             f"Rules take one prior, but this distribution has array parameters of shape {given.batch.shape}. "
-            "For a vector theta pass a multivariate distribution, or draws."
+            "For a vector theta pass a tuple of independent distributions, a multivariate one, or draws."
         )
     if not given.discrete:
         return Continuous(given)
@@ -213,18 +243,5 @@ def read_prior(prior: Any) -> Prior:
         raise DecisionError(f"The prior spreads over more than {MAX_POINTS:,} values. Pass draws from it instead.")
     values = factor.values(depth)
     whole = not (values % 1).any()
-    return Atoms.of(Thetas(values[:, 0].astype(int if whole else float)), np.exp(factor.log_likelihood(values)[:, 0]))
-
-
-def _draws(prior: Any, family: Multivariate) -> Array:
-    """Seeded draws, which are quasi-random where the family is a known transform of uniforms."""
-    if type(prior).__name__ in ("dirichlet_frozen", "Dirichlet"):
-        shapes = np.array(prior.alpha if hasattr(prior, "alpha") else prior.concentration, dtype=np.float64).ravel()
-        levels = sobol(len(shapes), _FEW_DRAWS if len(shapes) <= 3 else _DRAWS)
-        gammas = np.maximum(gammaincinv(shapes, levels), 1e-300)
-        return gammas / gammas.sum(axis=1, keepdims=True)
-    factor = known_vector(prior)
-    if isinstance(factor, Gaussian):
-        return factor.draw(sobol(factor.width, _FEW_DRAWS if factor.width <= 2 else _DRAWS)[None])[0]
-    draws = family.draws(_DRAWS).reshape(_DRAWS, *family.event_shape)
-    return draws if family.discrete else draws.astype(np.float64)
+    atoms = Atoms.of(Thetas(values[:, 0].astype(int if whole else float)), np.exp(factor.log_likelihood(values)[:, 0]))
+    return replace(atoms, cut=bool(given.upper[0] == np.inf))

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+from scipy.special import ndtri
 
 from decisolve.arrays import Array
-from decisolve.rules.bayes.policies import ROUGH_TOL, BayesOnAtoms, BayesOnDensity, on_quadrature
+from decisolve.blocks import map_blocks
+from decisolve.rules.bayes.joint import FEWEST_DRAWS, effective_draws, unresolved
+from decisolve.rules.bayes.policies import ROUGH_TOL, BayesOnAtoms, BayesOnDensity, BayesOnDraws, on_quadrature
 from decisolve.rules.bayes.priors import Atoms, Prior
 from decisolve.rules.model.choices import Policy, cost_of
 from decisolve.rules.model.laws import Laws, Model
@@ -15,6 +20,7 @@ from decisolve.rules.model.scoring import Scorer, checked, weighted
 from decisolve.rules.model.thetas import Thetas
 from decisolve.rules.risk.curve import lost_in_rounding
 from decisolve.rules.risk.quasi_random import SCRAMBLINGS, mean_and_error, uniforms
+from decisolve.rules.risk.tails import sampled_mean
 
 
 def sampled_risk(scorer: Scorer, model: Model, policy: Policy, prior: Prior) -> tuple[float, float]:
@@ -25,9 +31,74 @@ def sampled_risk(scorer: Scorer, model: Model, policy: Policy, prior: Prior) -> 
         return _sampled_posterior_risk(scorer, model, policy, prior)
     if isinstance(policy, BayesOnDensity):
         policy = replace(policy, rough=True)
-    thetas, points = _draw(model, prior, cost_of(policy))
-    losses = scorer.paired(thetas)(np.arange(len(thetas)), policy(points))[:, 0]
-    return mean_and_error(checked(losses, thetas))
+    laws = model.at(prior.thetas)
+
+    def losses(numbers: Array) -> Array:
+        thetas, points = _draw(model, prior, numbers)
+        return checked(scorer.paired(thetas)(np.arange(len(thetas)), policy(points))[:, 0], thetas)
+
+    follow = laws.by_quantiles and not (isinstance(prior, Atoms) and prior.drawn)
+    return sampled_mean(losses, uniforms(1 + laws.width, cost_of(policy)), follow=follow)
+
+
+def followed_risk(scorer: Scorer, model: Model, policy: Policy, prior: Atoms) -> tuple[float, float]:
+    """The same under a multivariate prior, out to the tails that its draws leave out."""
+    laws, joint = model.at(prior.thetas), prior.joint
+    assert joint is not None
+
+    def losses(numbers: Array) -> Array:
+        thetas = joint.at(ndtri(numbers[:, : joint.width]), exact=False)
+        points = model.at(thetas).draw(numbers[:, None, joint.width :])[:, 0]
+        return checked(scorer.paired(thetas)(np.arange(len(thetas)), policy(points))[:, 0], thetas)
+
+    return sampled_mean(losses, uniforms(joint.width + laws.width, cost_of(policy)), follow=laws.by_quantiles)
+
+
+def draws_suffice(rule: BayesOnDraws) -> bool:
+    """Whether the prior's draws can stand in for it. A rule that picks out the true draw would look too good."""
+    atoms = rule.coarse
+    points = _marginal_draws(atoms)
+    points = points[:: len(points) // 128 + 1]
+    bias = atoms.prior.map_posteriors(atoms.laws, points, lambda _, weights: 1 / effective_draws(weights)).mean()
+    if atoms.prior.joint is not None and not atoms.laws.slow:
+        return bool(bias <= 2e-3)
+    if bias > 1 / FEWEST_DRAWS / 2:
+        raise unresolved()
+    return True
+
+
+def refitted_risk(rule: BayesOnDraws, blind_action: Array | None = None) -> tuple[float, float]:
+    """The Bayes risk and its error, from fresh draws at each sampled y; or the gain on `blind_action`, if given."""
+    scorer, model, joint, laws = rule.scorer, rule.model, rule.prior.joint, rule.coarse.laws
+    assert joint is not None
+
+    def risks(seed: int, points: Array, rows: slice) -> Array:
+        thetas, weights = joint.posteriors(model, points[rows], joint.count // 2, seed)
+        least = scorer.best_of_own(thetas, weights).risk
+        if blind_action is None:
+            return least[None]
+        return np.stack(
+            [least, weighted(weights, scorer.table(blind_action, thetas).reshape(weights.shape)).sum(axis=1)]
+        )
+
+    def sample(cost: int) -> Array:
+        numbers = uniforms(joint.width + laws.width, cost)
+        points = model.at(joint.at(ndtri(numbers[:, : joint.width]))).draw(numbers[:, None, joint.width :])[:, 0]
+        # Each scrambling has its own draws of the posteriors too, so that their error shows in that of the mean.
+        runs = enumerate(np.split(points, SCRAMBLINGS))
+        parts = (
+            map_blocks(partial(risks, *run), len(run[1]), joint.count * laws.width, parallel=False) for run in runs
+        )
+        return np.hstack([block for part in parts for block in part])
+
+    least, *blind = sample(16 * joint.count)
+    if blind_action is None:
+        return mean_and_error(least)
+    losses = scorer.table(blind_action, rule.prior.thetas)[0]
+    (prior_risk, prior_error), (risk, error) = mean_and_error(losses), mean_and_error(least)
+    return min(
+        mean_and_error(blind[0] - least), (prior_risk - risk, math.hypot(prior_error, error)), key=lambda x: x[1]
+    )
 
 
 def sampled_gain(rule: BayesOnAtoms, blind_action: Array) -> tuple[float, float]:
@@ -53,7 +124,7 @@ def _sampled_posterior_risk(scorer: Scorer, model: Model, rule: BayesOnAtoms, pr
         actions = rule.scorer.best(prior.thetas, posteriors).action if is_own else rule(points).actions[:, 0]
         return weighted(posteriors, scorer.table(actions, prior.thetas)).sum(axis=1)
 
-    estimate = lambda cost: mean_and_error(prior.map_posteriors(laws, _draw(model, prior, cost)[1], risks))
+    estimate = lambda cost: mean_and_error(prior.map_posteriors(laws, _data(model, prior, cost), risks))
     value, error = estimate(8 * cost)
     return (value, error) if error <= 1e-3 * abs(value) else estimate(cost)
 
@@ -71,17 +142,20 @@ def on_atoms(policy: Policy, prior: Prior) -> BayesOnAtoms | None:
 
 def _marginal_draws(rule: BayesOnAtoms) -> Array:
     """Data drawn from the rule's own prior."""
-    return _draw(rule.model, rule.prior, _sampling_cost(rule))[1]
+    return _data(rule.model, rule.prior, _sampling_cost(rule))
 
 
 def _sampling_cost(rule: BayesOnAtoms) -> int:
     return rule.cost * rule.laws.width // (1 if rule.scorer.options is None else 2) + 1
 
 
-def _draw(model: Model, prior: Prior, cost: int) -> tuple[Thetas, Array]:
-    """Quasi-Monte Carlo thetas from the prior, and one flat data point at each."""
+def _data(model: Model, prior: Atoms, cost: int) -> Array:
+    return _draw(model, prior, uniforms(1 + model.at(prior.thetas).width, cost))[1]
+
+
+def _draw(model: Model, prior: Prior, numbers: Array) -> tuple[Thetas, Array]:
+    """The thetas from the prior that `numbers` stand for, and one flat data point at each."""
     laws = model.at(prior.thetas)
-    numbers = uniforms(1 + laws.width, cost)
     if isinstance(prior, Atoms):
         # Each scrambling takes its own run of drawn atoms, so that their error shows in that of the mean.
         runs = np.arange(len(prior.thetas)).reshape(SCRAMBLINGS if prior.drawn else 1, -1)

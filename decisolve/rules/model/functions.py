@@ -87,7 +87,7 @@ class FunctionPolicy:
         return tuple(parts) if self.layout.is_tuple else parts[0]
 
     def _one_by_one(self, points: Array) -> Choice:
-        results = list(map(self.function, self.layout.each(points)))
+        results = list(map(self._one, self.layout.each(points)))
         if Mix not in set(map(type, results)):
             return Choice.pure(self._actions(results))
         mixes = [result if isinstance(result, Mix) else Mix([(result, 1.0)]) for result in results]
@@ -97,6 +97,15 @@ class FunctionPolicy:
         actions = self._actions([option for mix in mixes for option in mix.options])
         weights = np.array([probability for mix in mixes for probability in mix.probabilities])
         return Choice(actions[places], weights[places] * (columns < counts[:, None])).compact()
+
+    def _one(self, y: Any) -> Any:
+        try:
+            return self.function(y)
+        except (ZeroDivisionError, OverflowError):
+            if not isinstance(y, int | float):
+                raise
+        # An integral closes in on a pole until it hits it. There NumPy's numbers give infinity, as arrays of them do.
+        return self.function(np.array(y)[()])
 
     def _actions_of_array(self, results: Array) -> Array:
         if not isinstance(self.space, Finite):

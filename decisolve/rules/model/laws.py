@@ -12,7 +12,7 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.errors import DecisionError
-from decisolve.rules.model.factors import TABLE_DEPTH, Coordinate, Factor
+from decisolve.rules.model.factors import TABLE_DEPTH, Coordinate, Factor, Sampled
 from decisolve.rules.model.thetas import Thetas
 
 
@@ -46,6 +46,11 @@ class Laws:
     def continuous(self) -> int:
         """The number of continuous factors of all the observations."""
         return self.n * sum(not factor.discrete for factor in self.factors)
+
+    @property
+    def by_quantiles(self) -> bool:
+        """Whether each point that is drawn is a function of its own uniforms, which are not just a seed."""
+        return not any(isinstance(factor, Sampled) for factor in self.factors)
 
     def rows(self, rows: Any) -> Laws:
         """The laws at some of the thetas."""

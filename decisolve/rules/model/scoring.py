@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from decisolve.arrays import Array
+from decisolve.arrays import Array, map_states
 from decisolve.blocks import map_blocks
 from decisolve.errors import DecisionError
 from decisolve.losses.loss import Loss
@@ -105,6 +105,15 @@ class Scorer:
         if self.options is not None:
             return best_option(average(posteriors, checked(self.table(self.options, thetas), thetas)))
         objective = lambda rows: Objective(self.loss, thetas.shared, posteriors[rows], {})
+        return self._solve(objective, posteriors.shape, _BAYES_TOL)
+
+    def best_of_own(self, thetas: Thetas, posteriors: Array) -> Solution:
+        """The same where each row weighs its own run of `thetas`."""
+        if self.options is not None:
+            losses = checked(self.table(self.options, thetas), thetas).reshape(-1, *posteriors.shape)
+            return best_option(weighted(posteriors, losses).sum(axis=2).T)
+        states = lambda rows: map_states(lambda x: x.reshape(*posteriors.shape, *x.shape[1:])[rows], thetas.values)
+        objective = lambda rows: Objective(self.loss, states(rows), posteriors[rows], {})
         return self._solve(objective, posteriors.shape, _BAYES_TOL)
 
     def ideal(self, thetas: Thetas) -> Solution:

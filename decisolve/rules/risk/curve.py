@@ -15,7 +15,7 @@ from decisolve.blocks import map_blocks
 from decisolve.errors import DecisionError
 from decisolve.progress import progress
 from decisolve.rules.model.choices import Choice, Policy, cost_of, is_noisy
-from decisolve.rules.model.factors import Coordinate
+from decisolve.rules.model.factors import TABLE_DEPTH, Coordinate
 from decisolve.rules.model.functions import same_choices
 from decisolve.rules.model.grids import MAX_POINTS, Grid, Values
 from decisolve.rules.model.laws import Laws, Model
@@ -24,8 +24,9 @@ from decisolve.rules.model.scoring import Scorer, checked
 from decisolve.rules.model.summaries import Summarised, Summary, summaries
 from decisolve.rules.model.thetas import Thetas
 from decisolve.rules.risk.integration import integrate
-from decisolve.rules.risk.quasi_random import mean_and_error, uniforms
+from decisolve.rules.risk.quasi_random import uniforms
 from decisolve.rules.risk.shortcuts import spared
+from decisolve.rules.risk.tails import check_outliers, sampled_mean
 
 # The error allowed to a panel, by the number of continuous dimensions.
 _TOLERANCES = {1: 1e-10, 2: 1e-8}
@@ -33,6 +34,8 @@ _DEPTHS = (60.0, 200.0, 700.0)
 _FEW_POINTS = 4096
 # A rule that does this much work at each point is worth sparing.
 _COSTLY = 256
+# With this much, an integral over two numbers would take a minute, and they are sampled.
+_TOO_COSTLY = 2**13
 # Where a panel is searched for a narrow window, staying off round numbers.
 _SCAN = (np.arange(128) + 0.618) / 128
 
@@ -60,12 +63,12 @@ class RiskCurve:
         laws, policy = self.simplest(self.model.at(thetas))
         if (found := self._on_cells(laws, policy, thetas)) is not None:
             values, errors = found, np.zeros(len(thetas))
-        elif not laws.is_small(MAX_POINTS):
+        elif not laws.is_small(MAX_POINTS) or (laws.continuous > 1 and cost_of(policy) >= _TOO_COSTLY):
             values, errors = self._sampled(laws, policy, thetas)
         elif laws.continuous:
             values, errors = self._integrated(laws, policy, thetas)
         else:
-            values, errors = self._summed(laws, policy, thetas), np.zeros(len(thetas))
+            values, errors = self._summed(laws, policy, thetas)
         noise = np.zeros(len(thetas))
         if len(rows := np.flatnonzero(laws.grains() > 1e-5)):
             points = laws.rows(rows).draw(np.full((len(rows), 1, laws.width), 0.5))[:, 0]
@@ -109,23 +112,25 @@ class RiskCurve:
         risks = np.concatenate(map_blocks(part, len(thetas), policy.grid.size, parallel=False))
         return None if np.isnan(risks).any() else risks
 
-    def _summed(self, laws: Laws, policy: Policy, thetas: Thetas) -> Array:
-        risks = self._summed_to(_DEPTHS[0], laws, policy, thetas)
+    def _summed(self, laws: Laws, policy: Policy, thetas: Thetas) -> tuple[Array, Array]:
+        risks, errors = self._summed_to(_DEPTHS[0], laws, policy, thetas), np.zeros(len(thetas))
         if all(factor.count_values(_DEPTHS[0]) == factor.count_values(_DEPTHS[1]) for factor in laws.factors):
-            return risks
+            return risks, errors
         # A loss that grows fast enough makes the far tail count. Where it does, it does so at the extreme thetas.
         rows = np.union1d(thetas.spread_out(3), risks.argmax())
-        for depth in _DEPTHS[1:]:
+        to = lambda depth: self._summed_to(depth, laws.rows(rows), policy, thetas[rows])
+        for depth in _DEPTHS[1:] if cost_of(policy) <= _COSTLY else ():
             if math.prod(factor.count_values(depth)[0] for factor in laws.expanded) > MAX_POINTS:
+                # A power tail is too long to sum. Where it still matters, it is sampled.
+                if depth == _DEPTHS[1] and not np.allclose(to(TABLE_DEPTH), risks[rows], rtol=1e-2, atol=1e-15):
+                    return self._sampled(laws, policy, thetas)
                 break
-            if cost_of(policy) > _COSTLY or np.allclose(
-                self._summed_to(depth, laws.rows(rows), policy, thetas[rows]), risks[rows], rtol=1e-12, atol=0
-            ):
+            if np.allclose(to(depth), risks[rows], rtol=1e-12, atol=0):
                 break
             shallow, risks = risks, self._summed_to(depth, laws, policy, thetas)
             if depth == _DEPTHS[-1]:
                 risks = np.where(np.abs(risks) > 2 * np.abs(shallow), np.copysign(np.inf, risks), risks)
-        return risks
+        return risks, errors
 
     def _summed_to(self, depth: float, laws: Laws, policy: Policy, thetas: Thetas) -> Array:
         counts = np.array([factor.count_values(depth) for factor in laws.expanded])
@@ -164,10 +169,17 @@ class RiskCurve:
     def _sampled(self, laws: Laws, policy: Policy, thetas: Thetas) -> tuple[Array, Array]:
         numbers = uniforms(laws.width, max(cost_of(policy), 2**14 * self.rough))
         losses, results = self.scorer.paired(thetas), np.empty((2, len(thetas)))
+
+        def one(row: int) -> tuple[float, float]:
+            law, loss = laws.rows([row]), lambda points: losses(np.array([row]), policy(points))[0]
+            found = sampled_mean(lambda at: loss(law.draw(at[None])[0]), numbers, follow=laws.by_quantiles)
+            if not self.is_costly and not self.rough:
+                check_outliers(found[0], law, loss)
+            return found
+
         with progress("Risk", len(thetas)) as bar:
             for row in range(len(thetas)):
-                points = laws.rows([row]).draw(numbers[None])[0]
-                results[:, row] = mean_and_error(losses(np.array([row]), policy(points))[0])
+                results[:, row] = one(row)
                 bar.update()
         return results[0], results[1]
 

@@ -59,12 +59,14 @@ def integrate(
         batch = [pending.pop()]
         while pending and sum(len(part[0]) for part in batch) < _CHUNK:
             batch.append(pending.pop())
-        pending += sums.absorb(_Panels.of(law, function, *map(np.concatenate, zip(*batch))))
+        panels = _Panels.of(law, function, *map(np.concatenate, zip(*batch)))
+        _mark_poles(law, function, sums, panels, cuts[:, 5] - cuts[:, 3])
+        pending += sums.absorb(panels)
     # A pole at an end holds mass within the rounding of that end, where the function has its outermost value.
     at_edge = np.abs(sums.edge) <= 1e3 * sums.scale
     total, mass = sums.total + np.where(at_edge, (1 - sums.mass) * sums.edge, 0.0), np.where(at_edge, 1.0, sums.mass)
     # A distribution that is narrower than the rounding of its position has no panels, and only its typical value.
-    return sums.centre + total / np.where(mass > 0, mass, 1.0), sums.error
+    return sums.centre + total / np.where(mass > 0, mass, 1.0), np.where(np.isinf(total), 0.0, sums.error)
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,11 @@ class _Panels:
         if not np.isfinite(values.sum() + density.sum()):
             possible = np.isfinite(logs) & (lower < upper)[:, None]
             values, density = np.where(possible, values, 0.0), np.where(possible, np.maximum(density, 1e-320), 0.0)
+            # An infinity at one point has no mass. It is a pole or a narrow window, and finer panels will tell.
+            lost = np.isinf(values)
+            alone = np.where(lost, nodes, np.inf).min(axis=1) == np.where(lost, nodes, -np.inf).max(axis=1)
+            alone &= np.abs(nodes).min(axis=1) > _TINY**0.5
+            values, jumps = np.where(lost & alone[:, None], 0.0, values), jumps | alone
         return _Panels(rows, lower, upper, values, density, jumps)
 
     def take(self, index: Array) -> _Panels:
@@ -107,7 +114,9 @@ class _Sums:
         return (panels.values - self.centre[panels.rows, None]) * panels.density
 
     def measure(self, panels: _Panels) -> None:
-        self.scale += self._by_row(panels, np.abs(self.terms(panels)) @ _WEIGHTS * (panels.upper - panels.lower) / 2)
+        # The outer nodes are left out, as one may be next to a pole at a round number.
+        sizes = np.abs(self.terms(panels))[:, 1:-1] @ _WEIGHTS[1:-1]
+        self.scale += self._by_row(panels, sizes * (panels.upper - panels.lower) / 2)
 
     def absorb(self, panels: _Panels) -> list[tuple[Array, ...]]:
         """Add the resolved panels to the sums, and return the halves of the others."""
@@ -133,6 +142,26 @@ class _Sums:
 
     def _by_row(self, panels: _Panels, values: Array) -> Array:
         return np.bincount(panels.rows, values, len(self.centre))
+
+
+def _mark_poles(law: Distribution, function: Integrand, sums: _Sums, panels: _Panels, spreads: Array) -> None:
+    """Make an integral infinite where panels have closed in on a point near which each octave adds no less."""
+    widths = panels.upper - panels.lower
+    finest = 1e-11 * spreads[panels.rows] + 1e-13 * np.abs(panels.lower)
+    if not len(at := np.flatnonzero((widths < finest) & (widths > finest / 8))):
+        return
+    sizes = np.abs(panels.values[at] - sums.centre[panels.rows[at], None])
+    at = at[sizes.max(axis=1) > 2 * sizes.min(axis=1)]
+    room = np.minimum(panels.lower - law.lower[panels.rows], law.upper[panels.rows] - panels.upper)
+    if not len(at := at[room[at] > 1e7 * widths[at]]):
+        return
+    steps = widths[at, None] * np.array([-1e2, 1e2, -1e5, 1e5])
+    ends = np.sort([(panels.lower[at, None] + share * steps).ravel() for share in (1, 2)], axis=0)
+    octaves = _Panels.of(law, function, np.repeat(panels.rows[at], 4), *ends)
+    parts = (sums.terms(octaves) @ _WEIGHTS * (ends[1] - ends[0])).reshape(-1, 2, 2)
+    near, far = np.abs(parts).sum(axis=2).T
+    steep = (near > 0.95 * far) & (near > 1e-13 * np.abs(sums.centre[panels.rows[at]]))
+    sums.total[panels.rows[at[steep]]] = np.copysign(np.inf, parts[steep, 0].sum(axis=1))
 
 
 def _middle(lower: Array, upper: Array, origins: Array) -> Array:
