@@ -3,6 +3,7 @@
 Only a proof gives True. Where the loss is NaN counts as outside its domain, which is then proven convex as well.
 """
 
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -19,19 +20,31 @@ from decisolve.losses.primitives import CONCAVE, CONVEX, CURVES, Curve
 INF = np.inf
 AFFINE = (True, True)
 
+# Exponents such as thirds sum to 1 only up to rounding.
+_ONE = 1 + 1e-15
+
 Curvature = tuple[bool, bool]
 
 
 def is_convex(
-    graph: Graph, inputs: Inputs, lower: Array, upper: Array, *, read_states: bool, simplex: bool = False
+    graph: Graph,
+    inputs: Inputs,
+    lower: Array,
+    upper: Array,
+    *,
+    read_states: bool,
+    simplex: bool = False,
+    corners: Array | None = None,
 ) -> bool:
-    """Whether the graph is convex for every draw, over the box from `lower` to `upper`, or the `simplex` that it holds.
+    """Whether the graph is convex for every draw, over the box from `lower` to `upper`.
 
+    It need only be so on the `simplex` that the box holds, or between `corners`, which run along the last axis.
     `inputs` have two batch axes. Without `read_states` they lack the states, and the proof holds for any.
     """
+    corners = np.diag(upper) if simplex else corners
     with np.errstate(all="ignore"):
         box = Range(with_batch_axes(lower, 2), with_batch_axes(upper, 2))
-        return _Proof(graph, inputs, box, read_states, np.diag(upper)[:, None] if simplex else None).run()
+        return _Proof(graph, inputs, box, read_states, None if corners is None else corners[..., None, :]).run()
 
 
 class _Proof:
@@ -41,12 +54,13 @@ class _Proof:
         self.curvatures: list[Curvature] = []
         self.proven: dict[int, Curvature] = {}
         self.orders: dict[int, float] = {}
+        self.degrees: dict[int, float] = {}
 
     def run(self) -> bool:
         return self.compose() or (self.prove_parts() and self.compose())
 
     def compose(self) -> bool:
-        self.curvatures, self.orders = [], {}
+        self.curvatures, self.orders, self.degrees = [], {}, {}
         for index, (step, on_action) in enumerate(zip(self.graph.steps, self.graph.on_action)):
             plain = not on_action or step.op == "input"
             self.curvatures.append(AFFINE if plain else self.proven.get(index) or self.curvature(step))
@@ -140,11 +154,14 @@ class _Proof:
         if op == "where":
             return UNKNOWN if moves[0] else _all(parts[1:])
         if op in ("mul", "dot"):
-            return self.entropy(step) if all(moves) else self.scale(parts[moves[1]], args[moves[0]])
+            return self.product(step) if all(moves) else self.scale(parts[moves[1]], args[moves[0]])
         if op == "div" and not moves[1]:
             return self.scale(parts[0], args[1])
         if op == "div" and not moves[0]:
             return self.scale(self.power(args[1], -1, -1), args[0])
+        if op == "div":
+            # A square over what is concave and positive is convex.
+            return self.order(args[0]) >= 2 and self.positive_degree(args[1]) <= 1, False
         if op == "share" and not all(moves):
             return self.share(*args)
         if op == "power":
@@ -186,6 +203,8 @@ class _Proof:
             return True, False
         if least > 0 and self.order(index) * least >= 1:
             return True, False
+        if 0 < least <= most < 1 and self.positive_degree(index) * most <= _ONE:
+            return False, True
         lo, hi = self.ends(index)
         if whole and hi <= 0 and lo < 0:
             outer = _compose(inner, 1, rises=least < 0, falls=least > 0)
@@ -204,26 +223,68 @@ class _Proof:
             return _compose(self.curvatures[part], -1, rises=True, falls=False)
         return _compose(self.curvatures[rest], 1, rises=False, falls=True)
 
+    def product(self, step: Step) -> Curvature:
+        """The curvature of a product whose two factors both move."""
+        if (curvature := self.entropy(step)) != UNKNOWN:
+            return curvature
+        if sum(map(self.degree, step.args)) <= _ONE:
+            is_negative = (self.ends(step.args[0])[0] >= 0) != (self.ends(step.args[1])[0] >= 0)
+            return is_negative, not is_negative
+        return min(map(self.order, step.args)) == INF, False
+
     def entropy(self, step: Step) -> Curvature:
-        """u log(k u) is convex for an affine u and k > 0."""
+        """For an affine u and k > 0, u log(k u) is convex and u log(k / u) is concave."""
         steps, on_action = self.graph.steps, self.graph.on_action
         for factor, log in (step.args, step.args[::-1]):
-            if steps[log].op == "log" and is_polynomial(self.graph, factor, 1):
-                inner = steps[argument := steps[log].args[0]]
-                scaled = inner.op in ("mul", "div") and inner.args[0] == factor and not on_action[inner.args[1]]
-                if argument == factor or (scaled and self.ends(inner.args[1])[0] >= 0):
-                    return True, False
+            if steps[log].op != "log" or not is_polynomial(self.graph, factor, 1):
+                continue
+            inner = steps[argument := steps[log].args[0]]
+            is_negated = steps[factor].op == "neg" and factor not in (argument, *inner.args)
+            factor = steps[factor].args[0] if is_negated else factor
+            others = [i for i in inner.args if i != factor] if inner.op in ("mul", "div") else []
+            if argument == factor or (len(others) == 1 and not on_action[others[0]] and self.ends(others[0])[0] >= 0):
+                is_inverted = argument != factor and inner.op == "div" and inner.args[1] == factor
+                return is_negated == is_inverted, is_negated != is_inverted
         return UNKNOWN
+
+    def degree(self, index: int) -> float:
+        """The least q for which the step keeps one sign and its size has a concave q-th root; inf if there is none.
+
+        Products add these, which is what makes a geometric mean or a Cobb-Douglas function concave.
+        """
+        return self._inherited(index, self.degrees, self._degree)
+
+    def positive_degree(self, index: int) -> float:
+        return self.degree(index) if self.ends(index)[0] >= 0 else INF
+
+    def _degree(self, index: int) -> float:
+        step, (lo, hi) = self.graph.steps[index], self.ends(index)
+        if not (lo >= 0 or hi <= 0):
+            return INF
+        if not self.graph.on_action[index]:
+            return 0
+        found, degrees = INF, [self.degrees[i] for i in step.args]
+        if step.op in ("mul", "neg", "take"):
+            found = sum(degrees) if step.op == "mul" else max(degrees)
+        elif step.op == "sqrt":
+            found = 0.5 * degrees[0]
+        elif step.op == "pow" and not self.graph.on_action[step.args[1]] and self.ends(step.args[1])[0] > 0:
+            found = self.ends(step.args[1])[1] * degrees[0]
+        return min(found, 1 if self.curvatures[index][int(lo >= 0)] else INF)
+
+    def _inherited(self, index: int, known: dict[int, float], rule: Callable[[int], float]) -> float:
+        """What a `rule` that reads a step's arguments in `known` gives. A long loss is too deep for recursion."""
+        for i in [] if index in known else _ancestors(self.graph, index):
+            if i not in known:
+                known[i] = rule(i)
+        return known[index]
 
     def order(self, index: int) -> float:
         """The largest p for which the step is non-negative with a convex p-th root; inf if its log is convex; else 0.
 
         Sums keep that property (Minkowski's inequality), which is what makes norms and log-sum-exp convex.
         """
-        for i in _ancestors(self.graph, index):
-            if i not in self.orders:
-                self.orders[i] = self._order(i)
-        return self.orders[index]
+        return self._inherited(index, self.orders, self._order)
 
     def _order(self, index: int) -> float:
         step = self.graph.steps[index]
@@ -233,6 +294,8 @@ class _Proof:
         fixed = [not self.graph.on_action[i] for i in step.args]
         first = self.curvatures[step.args[0]] if step.args else AFFINE
         if (step.op == "exp" and first[0]) or (step.op == "cosh" and first == AFFINE):
+            return INF
+        if step.op == "div" and orders[0] == INF and self.positive_degree(step.args[1]) < INF:
             return INF
         found: float = 0
         if (

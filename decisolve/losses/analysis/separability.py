@@ -47,22 +47,35 @@ def by_entry(graph: Graph) -> Graph | None:
     moved: list[int] = []
     mixed: set[int] = set()
 
-    def weighted(index: int) -> int:
-        if index in mixed or not graph.on_action[index]:
-            return moved[index]
+    def scaled(value: int, entries: Array) -> int:
         # An element that reads no entry is a constant, which may as well join the first part.
-        factor = builder.take([factors], np.asarray(np.maximum(spans[index][1], 0)))
-        return builder.apply("mul", moved[index], factor)
+        return builder.apply("mul", value, builder.take([factors], np.asarray(np.maximum(entries, 0))))
+
+    def weighted(index: int) -> int:
+        return moved[index] if index in mixed or not graph.on_action[index] else scaled(moved[index], spans[index][1])
 
     for index, step in enumerate(graph.steps):
         if (spans[index][0] < spans[index][1]).any() or mixed.intersection(step.args):
-            if not _is_linear(graph, step):
+            if _is_linear(graph, step):
+                moved.append(builder.add(step._replace(args=tuple(map(weighted, step.args)))))
+            elif not mixed.intersection(step.args) and (entries := _entries_of_terms(graph, step)) is not None:
+                product = builder.apply("mul", *(moved[i] for i in step.args))
+                moved.append(builder.add(step._replace(op="sum", args=(scaled(product, entries),))))
+            else:
                 return None
-            moved.append(builder.add(step._replace(args=tuple(map(weighted, step.args)))))
             mixed.add(index)
         else:
             moved.append(builder.add(step._replace(args=tuple(moved[i] for i in step.args))))
     return builder.finish([weighted(graph.outputs[0])])
+
+
+def _entries_of_terms(graph: Graph, dot: Step) -> Array | None:
+    """For a dot product each of whose terms reads one entry, those entries; otherwise None."""
+    if dot.op != "dot":
+        return None
+    shape = np.broadcast_shapes(*(graph.steps[i].shape for i in dot.args))
+    first, last = _span(graph, Step("mul", dot.args, shape), entry_spans(graph), 0)
+    return None if (first < last).any() else last
 
 
 @lru_cache(CACHE_SIZE)
