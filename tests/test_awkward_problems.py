@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import decisolve as ds
 
@@ -235,3 +235,48 @@ def test_a_vast_charge_for_a_miss_does_not_hide_other_terms_of_an_interval_loss(
 def test_a_fractional_power_may_leave_its_domain_inside_another_function():
     decision = ds.bayes_action(lambda a, x: np.logaddexp(0, (a - x) ** 1.5), [1.0, 4.0, 2.0])
     assert decision.certified and decision.action == pytest.approx(4)
+
+
+def test_a_dot_product_of_prices_and_sales_is_solved_entry_by_entry():
+    demand = np.column_stack([VECTORS, 2 * VECTORS]) + 5
+    decision = ds.bayes_action(lambda a, x: -(a - 1) @ np.maximum(x - a, 0), demand, ds.Reals(6, lower=0))
+    prices = np.linspace(0, 20, 20_001)[:, None, None]
+    best = (-(prices - 1) * np.maximum(demand - prices, 0)).mean(axis=1).min(axis=0).sum()
+    assert decision.certified and decision.risk == pytest.approx(best, rel=1e-7)
+
+
+def test_a_direction_in_two_angles_is_proven():
+    unit = lambda a: np.array([np.sin(a[0]) * np.cos(a[1]), np.sin(a[0]) * np.sin(a[1]), np.cos(a[0])])
+    decision = ds.bayes_action(lambda a, x: -unit(a) @ x, VECTORS, ds.Reals(2))
+    mean = VECTORS.mean(axis=0)
+    assert decision.certified
+    np.testing.assert_allclose(unit(decision.action), mean / np.linalg.norm(mean), atol=1e-7)
+
+
+def test_rounding_far_along_a_bounded_wave_is_no_sign_of_an_endless_fall():
+    loss, space = (
+        lambda a, x: -np.cos(a[0] - x[0]) * np.cos(a[1] - x[1]),
+        ds.Reals(2, constraints=lambda a: a[0] <= a[1]),
+    )
+    decision = ds.bayes_action(loss, VECTORS[:9], space)
+    assert decision.risk == pytest.approx(ds.bayes_action(loss, VECTORS[:9], ds.Reals(2)).risk)
+
+
+def test_a_ratio_that_overflows_beside_zero_is_no_pole():
+    decision = ds.bayes_action(lambda a, x: -np.sqrt(a) * np.log(x / a), DRAWS, ds.Reals(lower=0))
+    assert decision.certified and decision.action == pytest.approx(np.exp(np.log(DRAWS).mean() - 2))
+
+
+def test_a_decay_curve_is_proven_over_the_whole_plane():
+    points = np.column_stack([DRAWS, 5 * np.exp(-0.3 * DRAWS) + 0.05 * (VECTORS[:, 0] - 1)])
+    decision = ds.bayes_action(lambda a, x: (a[0] * np.exp(-a[1] * x[0]) - x[1]) ** 2, points, ds.Reals(2))
+    fitted = optimize.curve_fit(lambda t, size, rate: size * np.exp(-rate * t), *points.T, (5, 0.3))[0]
+    assert decision.certified
+    np.testing.assert_allclose(decision.action, fitted, rtol=1e-5)
+
+
+def test_the_spherical_score_is_proven_on_a_simplex_of_four():
+    outcomes = np.repeat(np.eye(4), [1, 2, 3, 4], axis=0)
+    decision = ds.bayes_action(lambda a, x: -a @ x / np.linalg.norm(a), outcomes, ds.Simplex(4))
+    assert decision.certified
+    np.testing.assert_allclose(decision.action, [0.1, 0.2, 0.3, 0.4], atol=1e-7)

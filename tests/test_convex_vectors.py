@@ -232,3 +232,30 @@ def test_twenty_coupled_whole_numbers_are_proven():
     decision = ds.bayes_action(lambda a, x: np.sum((mixing @ a - x) ** 2), draws, ds.Integers(20))
     assert decision.certified
     np.testing.assert_array_equal(mixing @ decision.action, np.round(draws.mean(axis=0)))
+
+
+SIZES = np.exp(DRAWS / 4)
+POWERS = np.array([0.1, 0.2, 0.3, 0.4])
+
+
+@pytest.mark.parametrize(
+    ("loss", "shares"),
+    [
+        (lambda a, x: -x[0] * a[0] ** 0.1 * a[1] ** 0.2 * a[2] ** 0.3 * a[3] ** 0.4, POWERS),
+        (lambda a, x: -(np.prod(a * x) ** 0.25), np.ones(4)),
+        (lambda a, x: np.sum((a - x) ** 2 / a), np.sqrt(np.mean(SIZES**2, axis=0))),
+        (lambda a, x: np.sqrt(np.sum(x[0] * POWERS / a)), np.sqrt(POWERS)),
+        (lambda a, x: -a @ np.log(x / a), np.exp(np.log(SIZES).mean(axis=0))),
+    ],
+)
+def test_products_and_ratios_are_proven_convex(loss, shares):
+    decision = certified(loss, SIZES, ds.Simplex(4))
+    assert "convex" in decision.method
+    np.testing.assert_allclose(decision.action, shares / shares.sum(), atol=1e-6)
+
+
+def test_power_utility_is_convex_within_a_budget_though_not_on_its_box():
+    loss, returns = lambda a, x: (1 + a @ x) ** -3, 0.01 + 0.2 * DRAWS
+    with_cash = certified(loss, returns, ds.Reals(4, lower=0, constraints=lambda a: cp.sum(a) <= 1))
+    shares = certified(loss, np.column_stack([returns, np.zeros(len(returns))]), ds.Simplex(5))
+    np.testing.assert_allclose(with_cash.action, shares.action[:4], atol=1e-6)

@@ -44,6 +44,17 @@ def expressions(*leaves):
 
 SCALAR = expressions("a - x", "x - a", "a", "2 * a - x", "a - x", "a * x")
 PAIR = expressions("a[0] - x", "a[1] - x", "a[0] + a[1] * x", "a[1]", "a[0]")
+FACTOR = st.builds(
+    str.format,
+    st.sampled_from(["{}", "-{}", "np.sqrt({})", "{}**0.3", "-x * {}**0.6", "{}**2", "np.exp({})", "np.log(2 / {})"]),
+    st.sampled_from(["a[0]", "a[1]", "(a[0] + a[1])", "(a[1] - x)", "(a[0] * a[1])", "np.minimum(a[0], 2)"]),
+)
+PRODUCT = st.builds(
+    str.format,
+    st.sampled_from(["({}) * ({})", "-(({}) * ({}))", "({}) / ({})", "-np.sqrt(({}) * ({}))", "np.sqrt(({}) / ({}))"]),
+    FACTOR,
+    FACTOR,
+)
 SEEDS = st.integers(0, 10_000)
 
 
@@ -142,8 +153,18 @@ def test_a_bound_from_groups_of_draws_never_exceeds_the_minimum(expression, seed
     assert not found.lower_bound[0] > least + 1e-10 * (1 + abs(least))
 
 
+@examples(12)
+@given(PAIR, SEEDS, st.booleans())
+def test_a_bound_within_a_budget_never_exceeds_the_minimum(expression, seed, spent):
+    shares = np.stack(np.meshgrid(*[np.arange(129) / 128] * 2), axis=-1).reshape(-1, 2)
+    grid = [-1, 0] + [4, 2] * shares[shares.sum(axis=1) == 1 if spent else shares.sum(axis=1) <= 1]
+    budget = lambda a: a[0] + 2 * a[1] == 3 if spent else a[0] + 2 * a[1] <= 3
+    loss, draws, weights = make(expression, seed)
+    check_against(loss, grid, draws, weights, ds.Reals(2, lower=[-1, 0], constraints=budget))
+
+
 @examples(500)
-@given(st.one_of(SCALAR, PAIR), SEEDS, st.sampled_from([-np.inf, 0.0, 1.0]))
+@given(st.one_of(SCALAR, PAIR, PRODUCT), SEEDS, st.sampled_from([-np.inf, 0.0, 1.0]))
 def test_what_is_called_convex_is_convex(expression, seed, lower):
     function, draws, _ = make(expression, seed)
     shape = (2,) if "a[" in expression else ()

@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import scipy  # It loads each of its parts on first use.
@@ -41,6 +41,23 @@ def feasible_sets(region: Region) -> Iterator[FeasibleSet]:
         if row == 0 or moved[row - 1].any():
             feasible = FeasibleSet(space, np.ravel(lower), np.ravel(upper), cones)
         yield feasible
+
+
+class Budgeted(NamedTuple):
+    """The flat actions `lower + reach * shares`, for non-negative shares that sum to 1, or with `slack` to less."""
+
+    lower: Array
+    reach: Array
+    slack: bool
+
+    @property
+    def dimensions(self) -> int:
+        return len(self.lower) - (not self.slack)
+
+    @property
+    def corners(self) -> Array:
+        """(entries, corners)."""
+        return self.lower[:, None] + self.reach[:, None] * np.eye(len(self.lower), self.dimensions + 1)
 
 
 class FeasibleSet:
@@ -113,6 +130,18 @@ class FeasibleSet:
         """The tightest proven bounds on each entry, in the action's shape; infinite where the set is open."""
         lower, upper = self._box
         return lower.reshape(self.shape).copy(), upper.reshape(self.shape).copy()
+
+    def as_budget(self) -> Budgeted | None:
+        """The set, if it is real actions that have only lower bounds and one budget to share."""
+        is_equality = len(self.rows) == 2 and (self.rows[0] == -self.rows[1]).all() and not self.limits.sum()
+        if self.whole or self.cones or not (len(self.rows) == 1 or is_equality) or np.isinf(self.lower).any():
+            return None
+        cost, limit = self.rows[pick := self.rows[:, 0].argmax()], self.limits[pick]
+        if not (cost > 0).all():
+            return None
+        reach = (limit - cost @ self.lower) / cost
+        is_free = (reach > 0) & (self.upper - self.lower >= (1 - ROUNDING) * reach)
+        return Budgeted(self.lower, reach, not is_equality) if is_free.all() else None
 
     def project(self, action: Array) -> Array:
         """A feasible action near `action`."""

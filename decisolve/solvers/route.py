@@ -7,7 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from decisolve.constraints.feasible import feasible_sets
+from decisolve.constraints.feasible import Budgeted, feasible_sets
+from decisolve.losses.analysis.convexity import is_convex
 from decisolve.losses.analysis.pieces import has_pieces
 from decisolve.losses.analysis.symmetries import period, split_offset
 from decisolve.solvers.black_box.global_search import search_globally
@@ -21,6 +22,7 @@ from decisolve.solvers.objective import Objective
 from decisolve.solvers.scalar.descent import solve_convex_scalar
 from decisolve.solvers.scalar.sweep import MAX_SWEPT_DRAWS, sweep
 from decisolve.solvers.separable import solve_entrywise, splits_by_entry
+from decisolve.solvers.shares import search_shares
 from decisolve.solvers.solution import Solution
 from decisolve.spaces import Finite, Integers, Intervals, Reals, Region
 
@@ -43,12 +45,17 @@ def solve(objective: Objective, region: Region, tol: float) -> Solution:
 
 def _solve_traced(objective: Objective, region: Region, tol: float) -> Solution:
     """A problem that one method leaves unproven goes on to the next."""
-    if not (convex := objective.is_convex(region)) and region.space.constraints:
-        region = _tightened(region)
-        convex = objective.is_convex(region)
-    if isinstance(region.space, Reals) and not region.space.shape and not region.constrained:
-        region = region.one_period(objective.location[0], period(objective.traced))
-    first, *others = _methods(objective, region, convex)
+    convex, budget = objective.is_convex(region), None
+    if not convex and region.constrained:
+        sets = list(feasible_sets(region))
+        budget = sets[0].as_budget() if all(each is sets[0] for each in sets) else None
+        if region.space.constraints:
+            # Within the bounds that its constraints imply, a loss may be convex.
+            region = Region(region.space, *map(np.array, zip(*(each.box() for each in sets))))
+            convex = objective.is_convex(region) or (budget is not None and _is_convex_within(objective, budget))
+    elif not convex and isinstance(region.space, Reals):
+        region = _one_period(objective, region)
+    first, *others = _methods(objective, region, convex, budget)
     solution = first(objective, region, tol)
     for method in others:
         if not len(left := np.flatnonzero(~solution.certified(tol))):
@@ -57,9 +64,10 @@ def _solve_traced(objective: Objective, region: Region, tol: float) -> Solution:
     return solution
 
 
-def _methods(objective: Objective, region: Region, convex: bool) -> list[Method]:
+def _methods(objective: Objective, region: Region, convex: bool, budget: Budgeted | None) -> list[Method]:
     """The methods that apply, the quickest first."""
     space, is_small = region.space, math.prod(region.space.shape) <= MAX_DIMENSIONS
+    has_shares = budget is not None and 0 < budget.dimensions <= MAX_DIMENSIONS and not objective.loss.has_jumps
     is_box = not region.constrained and not isinstance(space, Intervals)
     is_scalar = is_box and not space.shape
     is_line = is_scalar and isinstance(space, Reals)
@@ -69,8 +77,9 @@ def _methods(objective: Objective, region: Region, convex: bool) -> list[Method]
         partial(solve_entrywise, solve): not convex and is_box and not is_scalar and splits_by_entry(objective, region),
         sweep: is_line and has_pieces(objective.traced.graph) and objective.count <= MAX_SWEPT_DRAWS,
         search_chords: not convex and is_box and is_small,
+        **({partial(search_shares, budget): not convex and has_shares} if budget else {}),
         # The chord search hands what it leaves open to branch and bound itself.
-        branch_and_bound: is_small and (convex or not is_box),
+        branch_and_bound: is_small and (convex or not (is_box or has_shares)),
     }
     return [method for method in applies if applies[method]] or [search_globally]
 
@@ -83,10 +92,23 @@ def _can_enumerate(objective: Objective, region: Region) -> bool:
     return bool(region.space.shape) and count <= 1e6 and count * objective.count <= 5e6
 
 
-def _tightened(region: Region) -> Region:
-    """The region with the bounds that its constraints imply, within which a loss may be convex."""
-    lower, upper = zip(*(feasible.box() for feasible in feasible_sets(region)))
-    return replace(region, lower=np.array(lower), upper=np.array(upper))
+def _is_convex_within(objective: Objective, budget: Budgeted) -> bool:
+    loss = objective.traced
+    lower, upper = (end.reshape(loss.shape) for end in (budget.lower, budget.lower + budget.reach))
+    inputs, corners = loss.inputs(objective.states, objective.params), budget.corners.reshape(*loss.shape, -1)
+    return is_convex(loss.graph, inputs, lower, upper, read_states=True, corners=corners)
+
+
+def _one_period(objective: Objective, region: Region) -> Region:
+    """The region with each entry in which the loss repeats narrowed to one period."""
+    lower, upper = (np.array(end, float).reshape(len(end), -1) for end in (region.lower, region.upper))
+    for entry in range(lower.shape[1]):
+        centre, length = objective.location[0], period(objective.traced, entry)
+        # The draws may be in the units of another entry.
+        centre = np.where(np.abs(centre) < length, centre, 0.0) if region.space.shape else centre
+        line = Region(Reals(), lower[:, entry], upper[:, entry]).one_period(centre, length)
+        lower[:, entry], upper[:, entry] = line.lower, line.upper
+    return Region(region.space, lower.reshape(region.lower.shape), upper.reshape(region.upper.shape))
 
 
 def _without_offset(method: Method, objective: Objective, region: Region, tol: float) -> Solution:

@@ -150,8 +150,8 @@ class _Rules:
         # A zero has a sign, and an end at zero leads to one infinity only if the other end shares it.
         across = (xp.signbit(q.lo) != xp.signbit(q.hi)) & ((p.lo != 0) | (p.hi != 0))
         overflows = (xp.isinf(q.lo) & (q.lo == q.hi)) & (xp.isinf(p.lo) & (p.lo == p.hi))
-        holes = pole | overflows
-        return Range(xp.where(across, -INF, own.lo), xp.where(across, INF, own.hi), pole, holes, overflows)
+        void = overflows | ((q.lo == 0) & (q.hi == 0) & (p.lo == 0) & (p.hi == 0))
+        return Range(xp.where(across, -INF, own.lo), xp.where(across, INF, own.hi), pole, pole | overflows, void)
 
     def share(self, u: Range, v: Range) -> Range:
         xp, plain = self.xp, self.div(u, self.add(u, v))

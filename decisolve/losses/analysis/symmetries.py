@@ -5,11 +5,14 @@ from fractions import Fraction
 
 import numpy as np
 
+from decisolve.losses.analysis.separability import entry_spans
 from decisolve.losses.analysis.switches import is_polynomial
 from decisolve.losses.evaluation import evaluate
 from decisolve.losses.graph import CONSTANT, subgraph
 from decisolve.losses.loss import TracedLoss
 from decisolve.losses.slopes import differentiate
+
+WAVES = frozenset({"sin", "cos", "mod"})
 
 
 def split_offset(loss: TracedLoss) -> tuple[TracedLoss, float]:
@@ -29,27 +32,32 @@ def split_offset(loss: TracedLoss) -> tuple[TracedLoss, float]:
     return core, float(offset)
 
 
-def period(loss: TracedLoss) -> float:
-    """A period of the loss in a scalar action that enters only through sin, cos and %; else inf."""
+def period(loss: TracedLoss, entry: int = 0) -> float:
+    """A period of the loss in an entry of the action that enters only through sin, cos and %; else inf."""
     graph = loss.graph
-    if not graph.action_ops & {"sin", "cos", "mod"}:
+    if not graph.action_ops & WAVES:
         return np.inf
+    spans = entry_spans(graph)
+    reads = lambda i: ((spans[i][0] <= entry) & (entry <= spans[i][1])).any()
     periods, waiting = [], set(graph.outputs)
     while waiting:
         waiting.remove(index := max(waiting))
         step = graph.steps[index]
         if step.op == "input":
             return np.inf
-        if step.op not in ("sin", "cos", "mod") or not is_polynomial(graph, step.args[0], 1):
-            waiting.update(i for i in step.args if graph.on_action[i])
+        is_wave = step.op in WAVES and not any(graph.on_action[i] for i in step.args[1:])
+        if not (is_wave and is_polynomial(graph, step.args[0], 1)):
+            waiting.update(filter(reads, step.args))
             continue
-        parts = differentiate(subgraph(graph, step.args[:1])), subgraph(graph, step.args[1:])
+        slope = differentiate(subgraph(graph, step.args[:1]), entry if loss.shape else None)
+        parts = slope, subgraph(graph, step.args[1:])
         if not all(key.startswith(CONSTANT) for part in parts for key in part.inputs):
             return np.inf
         (rate,), lengths = (evaluate(part, loss.constants, 0) for part in parts)
+        rate, length = np.broadcast_arrays(rate, (lengths or [2 * np.pi])[0])
         with np.errstate(all="ignore"):
-            periods += np.abs((lengths or [2 * np.pi])[0] / rate).ravel().tolist()
-    if not all(0 < each < np.inf for each in periods):
+            periods += np.abs(length / rate)[rate != 0].tolist()
+    if not (periods and all(0 < each < np.inf for each in periods)):
         return np.inf
     ratios = [Fraction(each / periods[0]).limit_denominator(24) for each in periods]
     if not all(math.isclose(ratio, each / periods[0], rel_tol=1e-14) for ratio, each in zip(ratios, periods)):

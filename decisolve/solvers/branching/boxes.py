@@ -16,6 +16,9 @@ from decisolve.arrays import Array
 HUGE = 1e300
 TINY = np.finfo(np.float64).tiny
 
+# What stands in place of a side to cut: the box cannot be cut, or it has shrunk and is to be examined again.
+SPENT, SHRUNK = -1, -2
+
 # Where the first cuts go, in units of the posterior's scale.
 _FIRST_CUTS = {
     1: [-30, -6, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 6, 30],
@@ -78,8 +81,14 @@ class Grid(NamedTuple):
 
     def cut(self, boxes: Boxes, ways: int) -> Boxes:
         """Cut each box into up to `ways` along its `side`."""
-        lo, hi = (end[np.arange(len(end)), boxes.side, None] for end in (boxes.lo, boxes.hi))
-        shares, cuts = np.arange(1, ways) / ways, boxes.cuts[np.arange(len(lo)), boxes.side, None]
+        return self._cut_at(boxes, self._points(boxes, boxes.side, np.arange(1, ways) / ways))
+
+    def halfway(self, boxes: Boxes, side: int) -> Array:
+        """Where each box would be cut in two along this side."""
+        return self._points(boxes, side, np.array([0.5]))[:, 0]
+
+    def _points(self, boxes: Boxes, side: Array | int, shares: Array) -> Array:
+        lo, hi, cuts = (field[np.arange(len(field)), side, None] for field in (boxes.lo, boxes.hi, boxes.cuts))
         points = self._between(boxes.problem, lo, hi, shares)
         # What stays open beside 0 is a pole, or an action in far smaller units than the state: cut by ratio there.
         near, far = np.minimum(np.abs(lo), np.abs(hi)), np.maximum(np.abs(lo), np.abs(hi))
@@ -89,7 +98,7 @@ class Grid(NamedTuple):
         if by_ratio.any():
             ratio = np.maximum(near / far, 0.5 ** (cuts**2))
             points = np.where(by_ratio, np.sort(np.clip(np.sign(hi) * far * ratio**shares, lo, hi)), points)
-        return self._cut_at(boxes, np.minimum(points, np.nextafter(hi, -np.inf)))
+        return np.minimum(points, np.nextafter(hi, -np.inf))
 
     def _between(self, problem: Array, lo: Array, hi: Array, shares: Array) -> Array:
         centre, scale = self.centre[problem, None], self.scale[problem, None]

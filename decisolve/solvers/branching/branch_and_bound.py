@@ -12,12 +12,14 @@ import numpy as np
 from decisolve.arrays import Array
 from decisolve.constraints.feasible import FeasibleSet, feasible_sets
 from decisolve.errors import Infeasible
+from decisolve.losses.analysis.symmetries import WAVES
 from decisolve.losses.analysis.widths import with_proper_widths
 from decisolve.solvers.branching.bounding import Estimates, estimate, lower_bounds
-from decisolve.solvers.branching.boxes import Boxes, Grid
+from decisolve.solvers.branching.boxes import SHRUNK, SPENT, Boxes, Grid
 from decisolve.solvers.branching.budget import Budget
 from decisolve.solvers.branching.escape import refuse_endless_descent, refuse_pole
-from decisolve.solvers.branching.plateau import assess_warily, is_level
+from decisolve.solvers.branching.plateau import assess_warily, is_level, least_risk
+from decisolve.solvers.branching.sides import Sides
 from decisolve.solvers.failures import no_finite_risk, no_minimum
 from decisolve.solvers.kernels.runners import runner_for
 from decisolve.solvers.objective import Objective
@@ -30,9 +32,6 @@ MAX_DIMENSIONS = 3
 # Problems searched together; more would only hold more boxes in memory.
 GROUP = 256
 
-# The most boxes for one problem, by its dimension; and the most evaluations of the loss, which bounds the time.
-MAX_BOXES = {1: 30_000, 2: 600_000, 3: 1_500_000}
-MAX_EVALUATIONS = 3e9
 MAX_ROUNDS = 400
 
 # Near the posterior means within this many times its size.
@@ -57,6 +56,10 @@ class HeadStart(NamedTuple):
 
 def branch_and_bound(objective: Objective, region: Region, tol: float, start: HeadStart | None = None) -> Solution:
     """Solve every problem, leaving a gap of at most `tol` times the spread unless the budget runs out."""
+    return _brought_nearer(_search(objective, region, tol, start), objective, region, tol)
+
+
+def _search(objective: Objective, region: Region, tol: float, start: HeadStart | None, hasty: bool = False) -> Solution:
     size = len(region.lower)
     if isinstance(region.space, Intervals):
         positive = bool((region.lower >= 0).all())
@@ -71,8 +74,7 @@ def branch_and_bound(objective: Objective, region: Region, tol: float, start: He
             _Search(objective.rows(rows), region.rows(rows), feasible, start and HeadStart(*(f[rows] for f in start)))
             for rows, feasible in groups
         )
-        found = Solution.join([search.run(tol) for search in searches])
-    return _brought_nearer(found, objective, region, tol)
+        return Solution.join([search.run(tol, hasty) for search in searches])
 
 
 def _brought_nearer(found: Solution, objective: Objective, region: Region, tol: float) -> Solution:
@@ -91,7 +93,7 @@ def _brought_nearer(found: Solution, objective: Objective, region: Region, tol: 
     absorbed = (distance[rows] > 1e14) & is_level(own, found.action[rows])
     lower, upper = (np.clip(end, -_NEAR * reach, _NEAR * reach)[rows] for end in (region.lower, region.upper))
     try:
-        nearer = branch_and_bound(own, Region(region.space, lower, upper), tol)
+        nearer = _search(own, Region(region.space, lower, upper), tol, None, hasty=True)
     except Infeasible:
         return found  # It is the constraints that keep the action far away.
     moved = absorbed | (nearer.risk <= found.risk[rows] + tol * nearer.spread)
@@ -110,19 +112,20 @@ class _Search:
         whole = isinstance(region.space, Integers)
         self.grid = Grid(centre, np.maximum(scale, 1.0) if whole else scale, whole)
         self.horizon = 1e100 * (self.grid.scale + np.abs(centre))
+        self.least_size = 1e-100 * np.minimum(self.grid.scale, 1.0)[:, None]
         numbers = objective.count * objective.traced.graph.width
         self.runner = runner_for(objective, self.size, most_in_numpy=1200)
         self.worth_compiling = MAX_IN_NUMPY / numbers
         bounds = (region.lower, region.upper) if feasible is None else feasible.box()
         self.lower, self.upper = (np.reshape(end, (self.size, -1)) for end in bounds)
-        self.most_boxes = min(MAX_BOXES[self.lower.shape[1]], max(3000, MAX_EVALUATIONS / numbers))
+        self.sides = Sides(objective, self.grid, self.upper - self.lower)
         self.action = np.clip(centre[:, None], self.lower, self.upper) if start is None else start.action.copy()
         self.risk = np.full(self.size, np.inf) if start is None else start.risk.copy()
 
-    def run(self, tol: float) -> Solution:
+    def run(self, tol: float, hasty: bool) -> Solution:
         fresh = self.grid.cover(self.lower, self.upper)
         kept, is_covered = fresh.pick(np.arange(0)), np.bincount(fresh.problem, minlength=self.size) > 0
-        budget, margin = Budget(self.size, self.most_boxes), np.zeros(self.size)
+        budget, margin = Budget(self.objective, self.size, hasty), np.zeros(self.size)
         for round_ in range(MAX_ROUNDS):
             if budget.spent.sum() <= self.worth_compiling < budget.spent.sum() + len(fresh.problem):
                 self.runner = runner_for(self.objective, self.size, most_in_numpy=0)
@@ -133,7 +136,7 @@ class _Search:
             endless = np.isinf(boxes.hi - boxes.lo).any(axis=1)
             boxes = boxes.pick((boxes.bound < self.risk[boxes.problem]) | (endless & (boxes.bound < np.inf)))
             shortfall = self.risk[boxes.problem] - boxes.bound
-            can_work = (boxes.side != _SPENT) & budget.allows(boxes, self.risk, margin)[boxes.problem]
+            can_work = (boxes.side != SPENT) & budget.allows(boxes, self.risk, margin)[boxes.problem]
             if round_ % 8 == 2 or not (can_work & (shortfall > margin[boxes.problem])).any():
                 margin = np.nan_to_num(_SHARE_OF_TOL[bool(self.shape)] * tol * self._assess()[1], posinf=0.0)
             active = can_work & (shortfall > margin[boxes.problem])
@@ -156,11 +159,15 @@ class _Search:
         middles = self.grid.middles(boxes)
         found = estimate(self.runner, boxes, middles)
         bound = lower_bounds(boxes, middles, found, None if self.feasible is None else self.feasible.linear)
-        # Absurdly far out, a loss that is NaN has overflowed: its domain ends there.
-        nearest = np.abs(np.clip(0, boxes.lo, boxes.hi)).max(axis=1)
-        bound[np.isnan(found.risk) & (nearest > self.horizon[boxes.problem])] = np.inf
+        # Absurdly far out, or near 0, a loss that is NaN has overflowed: its domain ends there.
+        is_far = np.abs(np.clip(0, boxes.lo, boxes.hi)).max(axis=1) > self.horizon[boxes.problem]
+        is_tiny = ((middles != 0) & (np.abs(middles) < self.least_size[boxes.problem])).any(axis=1)
+        found.risk[is_tiny & (found.risk == -np.inf)] = np.nan
+        bound[np.isnan(found.risk) & (is_far | is_tiny)] = np.inf
         self._try(boxes.problem, middles, found.risk, bound)
-        boxes = boxes._replace(bound=bound, side=self._choose_sides(boxes, found))
+        shortfalls = self.risk[boxes.problem] - [boxes.bound, bound]
+        is_stuck = (shortfalls[1] > 0) & ~(shortfalls[1] < 0.9 * shortfalls[0])
+        boxes = boxes._replace(bound=bound, side=self.sides.choose(boxes, found.doubt, is_stuck))
         return boxes if self.feasible is not None else self._shrink_tails(boxes, found)
 
     def _try(self, problems: Array, actions: Array, risks: Array, bounds: Array) -> None:
@@ -184,19 +191,6 @@ class _Search:
             better = better[np.lexsort((-distance, -risks[better]))]
             self.action[problems[better]], self.risk[problems[better]] = actions[better], risks[better]
 
-    def _choose_sides(self, boxes: Boxes, found: Estimates) -> Array:
-        can_cut = boxes.lo < boxes.hi
-        if can_cut.shape[1] == 1:
-            return np.where(can_cut[:, 0], 0, _SPENT)
-        # Slopes say which side matters most. Jumps do not, so their share goes to the side that is widest.
-        doubt = np.nan_to_num(found.doubt / found.doubt.sum(axis=1, keepdims=True))
-        width = np.where(can_cut, np.minimum(boxes.hi - boxes.lo, 1e300) / self._units() * 0.97**boxes.cuts, 0.0)
-        score = doubt[:, :-1] + (doubt[:, -1:] + 0.02) * width / width.max(axis=1, keepdims=True)
-        return np.where(can_cut.any(axis=1), np.where(can_cut, np.nan_to_num(score), -1).argmax(axis=1), _SPENT)
-
-    def _units(self) -> Array:
-        return np.minimum(self.upper - self.lower, 8 * self.grid.scale[:, None]).clip(1e-300)
-
     def _shrink_tails(self, boxes: Boxes, found: Estimates) -> Boxes:
         """Where the risk can only rise towards an infinite end, all that matters is the finite end."""
         worth = (boxes.bound < self.risk[boxes.problem])[:, None]
@@ -205,10 +199,10 @@ class _Search:
         if not (rises | falls).any():
             return boxes
         lo, hi = np.where(falls, boxes.hi, boxes.lo), np.where(rises, boxes.lo, boxes.hi)
-        return boxes._replace(lo=lo, hi=hi, side=np.where((rises | falls).any(axis=1), _SHRUNK, boxes.side))
+        return boxes._replace(lo=lo, hi=hi, side=np.where((rises | falls).any(axis=1), SHRUNK, boxes.side))
 
     def _divide(self, boxes: Boxes) -> Boxes:
-        shrunk = boxes.side == _SHRUNK
+        shrunk = boxes.side == SHRUNK
         # A round has a fixed cost, so a few boxes are cut finer than many.
         count = len(shrunk) * (1 + self.objective.count / 4000)
         ways = 8 if count <= 8 else 4 if count <= (40 if self.shape else 200) else 2
@@ -218,8 +212,11 @@ class _Search:
 
     def _refuse_runaway(self) -> None:
         far = np.abs(self.action).max(axis=1) > self.horizon
-        for row in np.flatnonzero(far | (self.risk < -1e250))[:1]:
-            raise no_minimum(self.action[row].reshape(self.shape))
+        repeats = self.objective.traced.graph.action_ops & WAVES
+        for row in np.flatnonzero(far | (self.risk < -1e250)):
+            # Far out a wave is all rounding, so a low risk there is no evidence unless it can fall without limit.
+            if not (repeats and least_risk(self.objective.rows([row]), self.lower[row], self.upper[row]) > -np.inf):
+                raise no_minimum(self.action[row].reshape(self.shape))
 
     def _assess(self) -> tuple[Array, Array]:
         bounds = (end.reshape(-1, *self.shape) for end in (self.lower, self.upper))
@@ -238,9 +235,6 @@ class _Search:
         refuse_endless_descent(self.objective, self.action, risk, boxes.pick(close), self.feasible)
         return Solution(self.action, risk, np.minimum(bound, risk), spread, "branch and bound over the loss's ranges")
 
-
-# What stands in place of a side to cut: the box cannot be cut, or it has shrunk and is to be examined again.
-_SPENT, _SHRUNK = -1, -2
 
 # The search aims below the tolerance: far below where that is cheap, which settles near ties between local minima.
 _SHARE_OF_TOL = {False: 0.05, True: 0.7}

@@ -11,13 +11,14 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.constraints.feasible import FeasibleSet
-from decisolve.losses.analysis.ranges import Range, step_ranges
 from decisolve.losses.analysis.switches import degrees
+from decisolve.losses.analysis.symmetries import WAVES
 from decisolve.losses.evaluation import Backend, evaluate
 from decisolve.losses.graph import ACTION
 from decisolve.losses.primitives import NUMPY_OPS
 from decisolve.losses.slopes import with_slopes
 from decisolve.solvers.branching.boxes import Boxes
+from decisolve.solvers.branching.plateau import least_risk
 from decisolve.solvers.failures import no_minimum
 from decisolve.solvers.objective import Objective
 
@@ -48,12 +49,7 @@ def refuse_pole(objective: Objective, actions: Array, risks: Array) -> None:
     hair = 1e-14 * (np.abs(actions) + objective.location[1].reshape(-1, *[1] * len(loss.shape)))
     steep = np.fmin(objective.risk(actions - 100 * hair), objective.risk(actions + 100 * hair)) > 0.5 * risks
     for row in np.flatnonzero(steep & (risks < 0)):
-        problem, box = (
-            objective.rows([row]),
-            Range(*((actions + side * hair)[row][..., None, None] for side in (-1, 1))),
-        )
-        inputs = loss.inputs(problem.states, problem.params) | {ACTION: box}
-        if np.min(step_ranges(loss.graph, inputs, 2)[loss.graph.outputs[0]].lo) == -np.inf:
+        if least_risk(objective.rows([row]), (actions - hair)[row], (actions + hair)[row]) == -np.inf:
             raise no_minimum(actions[row])
 
 
@@ -62,7 +58,7 @@ def refuse_endless_descent(
 ) -> None:
     """Raise Unbounded if the risk is as low as `risks`, and still moving, far out in one of `boxes`."""
     loss = objective.traced
-    if loss.graph.action_ops & {"sin", "cos", "mod"}:
+    if loss.graph.action_ops & WAVES:
         return  # A risk that repeats comes back to its least value, and is still moving there.
     outward = (boxes.hi == np.inf) * 1.0 - (boxes.lo == -np.inf)
     endless = np.flatnonzero(outward.any(axis=1))

@@ -16,13 +16,17 @@ def assess_warily(objective: Objective, actions: Array, region: Region) -> tuple
     its spread is capped by the most that any action could gain.
     """
     risk, spread = objective.assess(actions, region)
-    loss = objective.traced
-    if loss.shape and is_level(objective, actions):
-        box = Range(*(end.reshape(*loss.shape, 1, 1) for end in (region.lower, region.upper)))
-        inputs = loss.inputs(objective.states, objective.params) | {ACTION: box}
-        least = step_ranges(loss.graph, inputs, 2)[loss.graph.outputs[0]].lo + np.zeros((1, objective.count))
-        spread = np.fmin(spread, np.maximum(risk - objective.mean(least), 0.0))
+    if objective.traced.shape and is_level(objective, actions):
+        spread = np.fmin(spread, np.maximum(risk - least_risk(objective, region.lower, region.upper), 0.0))
     return risk, spread
+
+
+def least_risk(objective: Objective, lower: Array, upper: Array) -> Array:
+    """A rough bound on the risk of one problem over one box, from each draw's least loss there."""
+    loss = objective.traced
+    box = Range(*(end.reshape(*loss.shape, 1, 1) for end in (lower, upper)))
+    inputs = loss.inputs(objective.states, objective.params) | {ACTION: box}
+    return objective.mean(step_ranges(loss.graph, inputs, 2)[loss.graph.outputs[0]].lo + np.zeros((1, objective.count)))
 
 
 def is_level(objective: Objective, actions: Array) -> Array:
