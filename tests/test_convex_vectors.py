@@ -259,3 +259,29 @@ def test_power_utility_is_convex_within_a_budget_though_not_on_its_box():
     with_cash = certified(loss, returns, ds.Reals(4, lower=0, constraints=lambda a: cp.sum(a) <= 1))
     shares = certified(loss, np.column_stack([returns, np.zeros(len(returns))]), ds.Simplex(5))
     np.testing.assert_allclose(with_cash.action, shares.action[:4], atol=1e-6)
+
+
+WIDE = np.random.default_rng(1).normal(np.linspace(-1, 1, 40), size=(50, 40))
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1.0])
+def test_a_penalty_on_differences_matches_cvxpy(unit):
+    loss = lambda a, x: squared(a, x) + unit * np.abs(np.diff(a)).sum() + 0.4 * unit * np.maximum(a, 0).sum()
+    a = cp.Variable(40)
+    cp.Problem(cp.Minimize(cp.sum_squares(a - WIDE.mean(axis=0)) + cp.tv(a) + 0.4 * cp.sum(cp.pos(a)))).solve(
+        cp.CLARABEL
+    )
+    action = certified(loss, unit * WIDE, ds.Reals(40)).action
+    np.testing.assert_allclose(action / unit, a.value, atol=1e-5)
+    np.testing.assert_array_equal(action == 0, np.abs(a.value) < 1e-5)
+
+
+def test_many_constraints_that_meet_at_zero_are_feasible():
+    rng = np.random.default_rng(0)
+    design = rng.normal(size=(150, 60))
+    draws = np.column_stack([design, design[:, :5].sum(axis=1) + rng.normal(size=150)])
+    error = lambda a, x: (a[:60] @ x[:60] - x[60]) ** 2
+    bounded = ds.Reals(120, constraints=lambda a: [a[:60] <= a[60:], -a[:60] <= a[60:]])
+    lifted = certified(lambda a, x: error(a, x) + 0.1 * a[60:].sum(), draws, bounded)
+    plain = certified(lambda a, x: error(a, x) + 0.1 * np.abs(a).sum(), draws, ds.Reals(60))
+    np.testing.assert_allclose(lifted.action[:60], plain.action, atol=1e-7)

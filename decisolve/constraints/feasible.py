@@ -75,11 +75,13 @@ class FeasibleSet:
         point: Some feasible action.
     """
 
-    def __init__(self, space: Space, lower: Array, upper: Array, cones: Cones | None) -> None:
+    def __init__(
+        self, space: Space, lower: Array, upper: Array, cones: Cones | None, linear: tuple[Array, Array] | None = None
+    ) -> None:
         self.shape, self.whole = space.shape, isinstance(space, Integers)
         # An interval's ends get no allowance for rounding: a width just below 0 could earn a loss below the least.
         self._ordered = isinstance(space, Intervals)
-        rows, limits = _own_rows(space) if cones is None else cones.linear
+        rows, limits = linear or (_own_rows(space) if cones is None else cones.linear)
         self.lower, self.upper, self.rows, self.limits = _fold_bounds(lower, upper, rows, limits, self.whole)
         self.cones = cones if cones is not None and cones.curved else None
         self.scale = np.ones(len(lower)) if cones is None else cones.scale
@@ -173,9 +175,7 @@ class FeasibleSet:
         again = self.cones.nearest(near)
         if self.cones.holds(near, 1e-9) or (again is not None and np.allclose(again.point, near, rtol=1e-10, atol=0)):
             return near
-        if not len(self.point):
-            raise Infeasible(EMPTY)
-        return self.point
+        return self._known_point()
 
     def retract(self, point: Array) -> Array:
         """A flat action at the edge of the set, on the way from `point` to the interior. Quicker than `nearest`."""
@@ -238,6 +238,8 @@ class FeasibleSet:
             room = [self.limits - self.rows @ near, (self.upper - near) / self.scale, (near - self.lower) / self.scale]
             # Half the tolerance is granted, so that a set of one point is not lost to rounding.
             margin = ROUNDING / 2 * (np.abs(self.rows) @ np.abs(near) + np.abs(self.limits))
+            # Rows that hold up to rounding would hide a broken one whose terms are far smaller.
+            room[0] = np.where(room[0] >= -2 * margin, np.maximum(room[0], 0.0), room[0]) if attempt else room[0]
             reach = np.max(-room[0] / np.linalg.norm(rows[: len(self.rows)], axis=1))
             for granted in (0.0, margin):
                 limits = np.concatenate([room[0] + granted, *room[1:]]) / reach
@@ -247,13 +249,19 @@ class FeasibleSet:
                 if (found := least_distance(rows[finite], limits[finite])) is not None:
                     break
             else:
-                raise Infeasible(EMPTY)
+                break
             pressed = np.zeros(len(rows), dtype=bool)
             pressed[finite] = found[1] > 0
             point = near + reach * self.scale * found[0]
             point = np.where(pressed[-size:], self.lower, np.where(pressed[-2 * size : -size], self.upper, point))
-            point[np.abs(point) < 1e-15 * np.abs(near)] = 0.0
-        raise Infeasible(EMPTY)
+            point[np.abs(point) < 1e-15 * (np.abs(near) + reach * self.scale)] = 0.0
+        return self._known_point()
+
+    def _known_point(self) -> Array:
+        """What is left when no near action is found. That shows the set to be empty only if no other is known."""
+        if not len(self.point):
+            raise Infeasible(EMPTY)
+        return self.point
 
     def _nearest_whole(self, point: Array) -> Array:
         near = np.round(self.nearest(point)) + 0.0

@@ -9,8 +9,10 @@ import numpy as np
 
 from decisolve.arrays import Array, leaves
 from decisolve.constraints import FeasibleSet, feasible_sets
+from decisolve.errors import DecisionError
 from decisolve.solvers.convex.bundle import EPSILON, Bundle
 from decisolve.solvers.convex.entrywise import bisect_entries
+from decisolve.solvers.convex.lifting import lift
 from decisolve.solvers.convex.newton import solve_by_newton, suits_newton
 from decisolve.solvers.convex.outer_approximation import WholeSearch, solve_piecewise
 from decisolve.solvers.convex.tangents import Tangents
@@ -61,8 +63,10 @@ def _solve(objective: Objective, region: Region, feasible: FeasibleSet, tol: flo
         return float(objective.spread(point.reshape(1, *feasible.shape), region)[0])
 
     tangents = Tangents(objective, feasible)
-    start = _start(tangents, feasible, objective)
     is_box = not (len(feasible.rows) or feasible.cones or feasible.whole)
+    if not (is_box and tangents.separable) and (lifted := _solve_lifted(tangents, objective, region, feasible, tol)):
+        return lifted
+    start = _start(tangents, feasible, objective)
     if start is None:
         point, bound, method = feasible.point, -np.inf, "convex loss: no action has a finite slope"
     elif is_box and tangents.separable and tangents.has_kinks and (found := bisect_entries(tangents, feasible, start)):
@@ -83,6 +87,24 @@ def _solve(objective: Objective, region: Region, feasible: FeasibleSet, tol: flo
     if not np.isfinite(risk[0]):
         raise no_finite_risk(objective, actions)
     return Solution(actions, risk, np.minimum(bound, risk), spread, method)
+
+
+def _solve_lifted(
+    tangents: Tangents, objective: Objective, region: Region, feasible: FeasibleSet, tol: float
+) -> Solution | None:
+    """The solution by way of `lift`, if that applies and proves it."""
+    try:
+        found = (lifted := lift(objective, feasible)) and _solve(*lifted, tol)
+    except DecisionError:
+        return None  # It may be the lifted problem alone that has no minimum.
+    if not found:
+        return None
+    point = found.action[0, : len(feasible.lower)]
+    point = _snap(tangents, feasible, objective, point, 1e-12 * np.abs(point).max())
+    actions = point.reshape(1, *feasible.shape)
+    risk, spread = objective.assess(actions, region)
+    solution = Solution(actions, risk, np.minimum(found.lower_bound, risk), spread, found.method)
+    return solution if solution.certified(tol)[0] else None
 
 
 def _minimize(bundle: Bundle, tol: float, spread_at: Callable[[Array], float]) -> float:
