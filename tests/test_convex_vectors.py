@@ -285,3 +285,16 @@ def test_many_constraints_that_meet_at_zero_are_feasible():
     lifted = certified(lambda a, x: error(a, x) + 0.1 * a[60:].sum(), draws, bounded)
     plain = certified(lambda a, x: error(a, x) + 0.1 * np.abs(a).sum(), draws, ds.Reals(60))
     np.testing.assert_allclose(lifted.action[:60], plain.action, atol=1e-7)
+
+
+def test_limits_on_the_size_of_each_change_hold_exactly():
+    ramp = lambda a: cp.abs(cp.diff(a)) <= 1e-8
+    action = certified(squared, 1e-5 * WIDE, ds.Reals(40, constraints=ramp)).action
+    np.testing.assert_allclose(np.diff(action), 1e-8, rtol=1e-12)
+    assert action.mean() == pytest.approx(1e-5 * WIDE.mean())
+
+
+def test_an_entry_with_no_slope_at_the_start_still_moves():
+    loss = lambda a, x: np.abs(a - x).max() + 5 * np.abs(np.diff(a)).sum()
+    space = ds.Reals(4, constraints=lambda a: cp.norm(a) <= 2e-5)
+    np.testing.assert_allclose(certified(loss, 1e-5 * np.array([[2, 2, 2, 3]]), space).action, 1e-5, rtol=1e-6)

@@ -42,7 +42,7 @@ class Cones:
 
     Attributes:
         scale: The size that the constraints suggest for each entry of the flat action.
-        linear: The rows (A, b), with A @ a <= b, that need no u.
+        linear: The rows (A, b), with A @ a <= b, that need no u, or from which u could be eliminated.
         curved: Whether the constraints say more than `linear` does.
     """
 
@@ -81,6 +81,13 @@ class Cones:
         signs, picked = np.repeat([1.0, -1.0], [len(plain), len(equal)]), np.concatenate([plain, equal])
         self.linear = signs[:, None] * matrix[picked][:, :size].toarray(), signs * limits[picked]
         self.curved = len(plain) < len(limits)
+        if self.curved and flat == len(limits) and len(equal) == dims.zero:
+            others = np.setdiff1d(np.arange(flat), plain)
+            if (found := _eliminate(matrix[others], limits[others], size)) is not None:
+                self.linear, self.curved = (
+                    (np.vstack([self.linear[0], found[0]]), np.append(self.linear[1], found[1])),
+                    False,
+                )
 
         sizes = [1] * flat + [*dims.soc, *(n * (n + 1) // 2 for n in dims.psd)]
         sizes += [3] * (dims.exp + len(dims.p3d)) + [len(powers) + 1 for powers in getattr(dims, "pnd", [])]
@@ -184,6 +191,25 @@ class Cones:
         if "Infeasible" in str(result.status) or not (np.isfinite(point).all() and np.isfinite(duals).all()):
             return None
         return point, duals
+
+
+def _eliminate(matrix: Any, limits: Array, size: int) -> tuple[Array, Array] | None:
+    """The rows `matrix @ (a, u) <= limits` for some u as rows in the first `size` entries alone, if those are few.
+
+    This is Fourier and Motzkin's method. It makes `abs(a - plan) <= 1` two linear constraints, which hold exactly.
+    """
+    if math.prod(matrix.shape) > 2**21:
+        return None
+    rows = np.column_stack([matrix.toarray(), limits])
+    for column in range(size, matrix.shape[1]):
+        over, under = (
+            rows[side] / np.abs(rows[side, column, None]) for side in (rows[:, column] > 0, rows[:, column] < 0)
+        )
+        rows = rows[rows[:, column] == 0]
+        if len(rows) + len(over) * len(under) > max(2 * len(limits), 64):
+            return None
+        rows = np.vstack([rows, (over[:, None] + under).reshape(-1, rows.shape[1])])
+    return rows[:, :size], rows[:, -1]
 
 
 def _excess(constraint: Any) -> Array:

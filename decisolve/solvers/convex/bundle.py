@@ -235,9 +235,10 @@ class Bundle:
         self.unit = deviation if deviation > 64 * EPSILON * abs(self.risk) else abs(self.risk) or self.unit
         self.typical = np.sqrt(np.diag(moment))
 
-        # An entry that no draw responds to here keeps its last measure, or else takes one from its bounds.
+        # An entry that no draw responds to here keeps its last measure, or takes one from its bounds or the others.
         width = self.feasible.upper - self.feasible.lower
-        width = np.where((width > 0) & (width < np.inf), width, np.abs(self.centre).max() or 1.0)
+        size = max(np.abs(self.centre).max(), self.unit / self.typical.max() if self.typical.max() > 1e-100 else 0.0)
+        width = np.where((width > 0) & (width < np.inf), width, size or 1.0)
         fallback = np.where(np.diag(self._moment) > 0, np.diag(self._moment), self.unit / width**2)
         moment /= self.unit
         self._moment = moment + np.diag(np.where(np.diag(moment) > 1e-200, 1e-3 * np.diag(moment), fallback))
