@@ -254,3 +254,11 @@ def test_a_range_whose_least_favourable_prior_is_continuous(loss, law, ends, y):
     between = problem.risk(m.rule, np.random.default_rng(0).uniform(*ends, 500)).max()
     assert between <= m.risk * (1 + 1e-9)
     assert problem.worst_case(m.rule, thetas).risk == pytest.approx(m.risk, rel=1e-9)
+
+
+def test_a_loss_that_jumps_over_a_range():
+    problem = ds.Problem(lambda a, p: 1.0 * (abs(a - p) > 0.22), lambda p: stats.binom(2, p))
+    m = problem.minimax(ds.Reals(lower=0, upper=1))
+    edges = np.add.outer(m.rule.options, [-0.22 - 1e-12, 0.22 + 1e-12]).ravel()
+    risks = problem.risk(m.rule, np.clip(np.append(edges, np.linspace(0, 1, 2001)), 0, 1))
+    assert m.lower_bound <= risks.max() <= m.risk + 1e-9 and m.gap < 0.01

@@ -278,3 +278,10 @@ def test_a_rule_with_a_pole(pole):
     assert problem.risk(lambda y: 1 / (y - pole), pole) == problem.risk(lambda y: 1 / (y * y - 2), pole) == np.inf
     root = 2**-0.25 * math.gamma(0.25) / math.sqrt(math.pi)
     assert problem.risk(lambda y: abs(y - pole) ** -0.5, pole) == pytest.approx(root, rel=1e-6)
+
+
+def test_the_worst_case_of_a_loss_that_jumps_may_be_a_sliver():
+    # The windows of two answers leave a hole of width 2e-7 between them.
+    problem = ds.Problem(lambda a, p: 1.0 * (abs(a - p) > 0.2), lambda p: stats.binom(1, p))
+    worst = problem.worst_case(lambda y: (0.17, 0.5700002)[y], ds.Reals(lower=0, upper=0.7))
+    assert worst.risk == pytest.approx(1) and 0.37 <= worst.theta <= 0.3700002

@@ -26,7 +26,7 @@ from decisolve.rules.model.summaries import sufficient_summary
 from decisolve.rules.model.thetas import Box, Thetas, grid_of, is_one_theta, read_thetas
 from decisolve.rules.results import Admissibility, Minimax, WorstCase
 from decisolve.rules.risk.curve import RiskCurve
-from decisolve.rules.risk.search import grid_axes, worst_case
+from decisolve.rules.risk.search import beside_jumps, grid_axes, worst_case
 from decisolve.rules.rule import Rule
 from decisolve.threads import one_blas_thread
 
@@ -127,7 +127,12 @@ class Problem:
             return WorstCase(float(values.max()), domain.one(int(values.argmax())), searched=False)
         laws = curve.simplest(curve.model.at(examples))[0]
         if laws.continuous < 2 and laws.is_small(MAX_POINTS):
-            place, height = worst_case(risks, domain, grid_axes(domain, curve.model))
+            axes = grid_axes(domain, curve.model)
+            place, height = worst_case(risks, domain, axes)
+            if len(axes) == 1 and (actions := curve.actions_with_jumps(grid_of(domain))) is not None:
+                edges = domain.thetas(beside_jumps(curve.scorer, actions, domain, axes[0]))
+                if (values := risks(edges)).max() > height:
+                    place, height = edges[[values.argmax()]], float(values.max())
         else:
             rough = RiskCurve(curve.scorer, curve.model, curve.policy, rough=True)
             error = rough(examples[[len(examples) // 2]])[1][0]

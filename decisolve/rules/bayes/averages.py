@@ -42,7 +42,7 @@ from decisolve.rules.risk.curve import RiskCurve
 from decisolve.rules.risk.integration import integrate
 from decisolve.rules.risk.quasi_random import mean_and_error
 from decisolve.rules.risk.tails import check_tail, is_heavy, too_heavy
-from decisolve.spaces import Region
+from decisolve.spaces import Integers, Region
 
 # Evaluations of the loss that a sum or an integral over both theta and the data may take.
 _MAX_WORK = 2**29
@@ -61,7 +61,7 @@ def bayes_risk(scorer: Scorer, model: Model, policy: Policy, prior: Prior) -> tu
     """The risk of `policy` averaged over `prior`, and its estimated error."""
     if isinstance(policy, Summarised) and policy.summary.fits(model.at(prior.thetas)):
         model, policy = replace(policy.summary, model=model), policy.inner
-    if isinstance(policy, BayesOnDraws) and isinstance(prior, Atoms) and _same_draws(policy.prior, prior):
+    if isinstance(policy, BayesOnDraws) and isinstance(prior, Atoms) and _same_prior(policy.prior, prior):
         if not draws_suffice(policy):
             is_own = _same_problem(policy, scorer, model)
             return refitted_risk(policy) if is_own else followed_risk(scorer, model, policy, prior)
@@ -69,11 +69,12 @@ def bayes_risk(scorer: Scorer, model: Model, policy: Policy, prior: Prior) -> tu
     return _without_sampling(scorer, model, policy, prior) or sampled_risk(scorer, model, policy, prior)
 
 
-def _same_draws(first: Atoms, second: Atoms) -> bool:
+def _same_prior(first: Prior, second: Prior) -> bool:
+    """Whether two priors have the same draws, or the same quantiles."""
     return all(map(np.array_equal, leaves(first.thetas.values), leaves(second.thetas.values)))
 
 
-def _same_problem(rule: BayesOnDraws, scorer: Scorer, model: Model) -> bool:
+def _same_problem(rule: BayesOnDraws | BayesOnDensity, scorer: Scorer, model: Model) -> bool:
     """Whether the rule was made for this loss and these data, as tried at a few thetas."""
     thetas = rule.prior.thetas[:16]
     own, laws = rule.model.at(thetas), model.at(thetas)
@@ -86,7 +87,7 @@ def _same_problem(rule: BayesOnDraws, scorer: Scorer, model: Model) -> bool:
 
 def _without_sampling(scorer: Scorer, model: Model, policy: Policy, prior: Prior) -> tuple[float, float] | None:
     """The Bayes risk by sums and integrals; None where those would take too long."""
-    curve = RiskCurve(scorer, model, policy)
+    curve = RiskCurve(scorer, model, policy, grain=_grain(scorer, model, policy, prior))
     if isinstance(prior, Continuous) and (found := over_long_counts(scorer, model, policy, prior)):
         return found
     if not _is_exact(curve, prior):
@@ -110,6 +111,20 @@ def _without_sampling(scorer: Scorer, model: Model, policy: Policy, prior: Prior
         return float(prior.weights[rows] @ risks) + rest, float(error) + (abs(rest) if math.isfinite(rest) else 0.0)
     value, error = integrate(prior.law, RiskOverPrior(curve, prior), 1e-6 if is_noisy(policy) else 1e-9, tail=1e-11)
     return float(value[0]), float(error[0])
+
+
+def _grain(scorer: Scorer, model: Model, policy: Policy, prior: Prior) -> float:
+    """How far the many steps between whole actions may be moved. A rule's own Bayes risk changes by the square."""
+    if not isinstance(policy, BayesOnDensity) or not isinstance(scorer.space, Integers):
+        return 0.0
+    laws = model.at(prior.thetas)
+    factor = laws.factors[0]
+    if laws.width > 1 or not isinstance(factor, Coordinate) or factor.discrete or factor.support_moves:
+        return 0.0
+    is_open = factor.law.lower[0] in (-np.inf, 0.0) and factor.law.upper[0] == np.inf
+    if not is_open or not _same_prior(policy.prior, prior) or not _same_problem(policy, scorer, model):
+        return 0.0
+    return float(np.ptp(factor.quartiles, axis=1).min()) / 2**12
 
 
 def _is_staircase(policy: Policy, laws: Laws) -> bool:

@@ -175,9 +175,10 @@ class BayesOnDensity:
         # Integrals close in on the data at which two whole numbers tie, where a proof for either is slow. A convex
         # risk is least at a number that beats both its neighbours, and a few quantiles usually say where to look.
         mesh, region = mesh_of(posteriors), Region.of(space, 1)
-        below = mesh.table(mesh.weights, 0.0).cumsum(axis=1)
-        picks = np.column_stack([(below < level).sum(axis=1) for level in np.arange(0.5, 16) / 16])
-        objective = Objective(scorer.loss, np.take_along_axis(mesh.table(mesh.nodes, 0.0), picks, 1), None, {})
+        weights, levels = mesh.table(mesh.weights, 0.0), np.arange(0.5, 63) / 63
+        ranks = zip(weights.cumsum(axis=1) - weights / 2, mesh.table(mesh.nodes, np.nan), weights > 0)
+        quantiles = np.array([np.interp(levels, below[used], nodes[used]) for below, nodes, used in ranks])
+        objective = Objective(scorer.loss, quantiles, None, {})
         reals = Reals(lower=space.lower, upper=space.upper)
         near = solve_convex_scalar(objective, Region.of(reals, posteriors.size), 1e-3).action
         around = lambda real: np.clip(np.floor(real)[:, None] + [-1, 0, 1, 2], region.lower, region.upper)

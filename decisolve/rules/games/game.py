@@ -18,7 +18,7 @@ from decisolve.rules.model.laws import Model
 from decisolve.rules.model.scoring import Offset, Scorer
 from decisolve.rules.model.summaries import Summarised, sufficient_summary
 from decisolve.rules.model.thetas import Box, Thetas, grid_of, product
-from decisolve.rules.risk.search import grid_axes, peaks
+from decisolve.rules.risk.search import MAX_JUMPS, beside_jumps, grid_axes, peaks
 
 _MAX_ROUNDS = 30
 _FIRST_THETAS = 64
@@ -44,7 +44,7 @@ class Game:
     """
 
     def __init__(self, scorer: Scorer, model: Model, domain: Thetas | Box, offset: Offset, tol: float) -> None:
-        self.scorer, self.model, self.offset, self.tol, self.budget = scorer, model, offset, tol, Budget(scorer)
+        self.scorer, self.model, self.offset, self.tol = scorer, model, offset, tol
         self.box = domain if isinstance(domain, Box) else None
         if self.box is not None and (coarse := model.at(grid_of(domain, coarse=True))).n == 1:
             # Refining the grid for data that no table can hold would take seconds.
@@ -64,6 +64,9 @@ class Game:
         if self.laws.n > np.log2(MAX_POINTS):
             raise too_large(2.0 ** min(self.laws.n, 1000), len(self.thetas))
         self.offsets = offset(self.thetas)
+        # On discrete data a jump of the loss is one of the risk, for each action that a rule takes.
+        self.jumps = not self.laws.continuous and scorer.options is None and scorer.loss.has_jumps
+        self.budget = Budget(scorer, jumps=self.jumps)
 
     def on_data(self, policy: Policy) -> Policy:
         """A policy of this game as one on the user's data."""
@@ -177,6 +180,11 @@ class Game:
         target, support = play.goal(self.tol), _support(play.prior)
         atoms = table.thetas.array[support].reshape(len(support), -1)
         places, heights = peaks(curve, self.axes, play.risks[: len(self.thetas)], play.bayes_risk, target / 20)
+        if self.jumps and len(self.axes) == 1 and len(actions := choice.distinct()) <= MAX_JUMPS:
+            edges = beside_jumps(self.scorer, actions, box, self.axes[0])
+            places, heights = np.vstack([places, edges]), np.append(heights, curve(edges))
+            order = np.argsort(-heights, kind="stable")[: len(places) - len(edges)]
+            places, heights = places[order], heights[order]
         places = places[: max(1, (heights > play.risks.max() + target / 4).sum())]
         new = self.table_at(grid, box.thetas(_fan(places, atoms, box)))
         return table.extended(new), play.at_more_thetas(new.risks(choice))

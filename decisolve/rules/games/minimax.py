@@ -10,6 +10,7 @@ from decisolve.arrays import Array
 from decisolve.rules.bayes.policies import BayesOnAtoms
 from decisolve.rules.bayes.priors import Atoms
 from decisolve.rules.games.game import Game, Stage
+from decisolve.rules.games.lattice import on_lattice
 from decisolve.rules.games.mixing import Budget, mixed_play
 from decisolve.rules.games.staircases import solve_on_cells, solve_staircase
 from decisolve.rules.games.steps import purified
@@ -22,7 +23,7 @@ from decisolve.rules.model.thetas import Thetas
 from decisolve.rules.risk.curve import RiskCurve
 from decisolve.rules.risk.search import peaks
 
-_MAX_NODES = 12_000
+_MAX_NODES, _MANY_ATOMS = 12_000, 100
 
 
 @dataclass(frozen=True)
@@ -94,8 +95,12 @@ def _by_newton(game: Game) -> Outcome | None:
         if is_costly or (game.scorer.is_smooth and outcome.error <= allowed):
             return outcome
         # Kinks can make the rule so steep that every integral of it is slow, and a search needs hundreds.
-        is_steep = outcome.error > 1e-4 * play.spread and len(game.axes) == game.laws.width == 1
-        if is_steep and (stairs := solve_on_cells(game, 4)):
+        # So can a least favourable prior that is continuous, as theirs is on a wide range.
+        is_dense = (
+            game.scorer.loss.has_kinks and not halvings and len(heaviest(play.prior, 2 * _MANY_ATOMS)) > _MANY_ATOMS
+        )
+        is_steep = is_dense or outcome.error > 1e-4 * play.spread
+        if is_steep and len(game.axes) == game.laws.width == 1 and (stairs := solve_on_cells(game, 4)):
             return _exact(game, stairs)
         if (outcome := _integrated(game, stage, rows)).error <= allowed:
             return outcome
@@ -149,7 +154,7 @@ def _integrated_throughout(game: Game, stage: Stage, mismatch: float) -> Outcome
 def _by_mixing(game: Game, grid: Grid | None) -> Outcome:
     stage = game.undominated(game.mixed(grid))
     if not game.laws.continuous:
-        return _exact(game, _with_even_ties(game, stage))
+        return _exact(game, _with_even_ties(game, on_lattice(game, stage)))
     # The risks of a rule that is constant on cells are exact. But other rules see more, so the bound is integrated.
     play, thetas = stage.play, stage.table.thetas
     rows = heaviest(play.prior, 2048 if game.laws.continuous == 1 else 16)

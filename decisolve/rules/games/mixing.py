@@ -21,9 +21,10 @@ _KNOTS, _KEPT = 12, 10
 class Budget:
     """The arithmetic that the linear programs of one search may take, counted so that results are repeatable."""
 
-    def __init__(self, scorer: Scorer) -> None:
-        # The programs for a list of options take fewer steps, and can be solved to the end.
-        self.left = 2e9 if scorer.options is None else 3e10
+    def __init__(self, scorer: Scorer, *, jumps: bool = False) -> None:
+        # The programs for a list of options take fewer steps, and can be solved to the end. Under a loss that jumps,
+        # the best rule mixes dozens of actions at each point, and each round finds only a few.
+        self.left = 3e10 if scorer.options is not None else 1e10 if jumps else 2e9
 
     @property
     def spent(self) -> bool:

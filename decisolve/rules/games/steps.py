@@ -51,7 +51,7 @@ def purified(cells: Cells, choice: Choice) -> tuple[Cells, Choice]:
             continue
         stop = cell + int(np.argmin(mixed[cell:]))
         run, widths = choice.rows(slice(cell, stop)), np.diff(cells.edges[cell - 1 : stop])
-        options = np.unique(run.actions[run.weights > 0], axis=0)
+        options = run.distinct()
         shares = run.shares(options)
         # The action on the left goes on, and the one on the right begins early; others follow their centres of mass.
         centres = (np.cumsum(widths) * widths) @ shares / (widths @ shares)

@@ -99,6 +99,10 @@ class Choice:
         mean = np.einsum("yk,yk...->y...", self.weights, self.actions)
         return np.clip(mean, self.actions.min(axis=1), self.actions.max(axis=1))
 
+    def distinct(self) -> Array:
+        """Each action that is taken at some point, once."""
+        return np.unique(self.actions[self.weights > 0], axis=0)
+
     def shares(self, options: Array) -> Array:
         """The probability (points, options) of each of `options`."""
         same = self.actions[:, :, None] == options

@@ -28,7 +28,7 @@ class Lookup:
     @cached_property
     def options(self) -> Array:
         """The distinct actions of the table."""
-        return np.unique(self.choice.actions[self.known][self.choice.weights[self.known] > 0], axis=0)
+        return self.choice.rows(self.known).distinct()
 
     @cached_property
     def randomized(self) -> bool:

@@ -25,6 +25,7 @@ from decisolve.rules.model.summaries import Summarised, Summary, summaries
 from decisolve.rules.model.thetas import Thetas
 from decisolve.rules.risk.integration import integrate
 from decisolve.rules.risk.quasi_random import uniforms
+from decisolve.rules.risk.search import MAX_JUMPS
 from decisolve.rules.risk.shortcuts import spared
 from decisolve.rules.risk.tails import check_outliers, sampled_mean
 
@@ -41,10 +42,16 @@ _SCAN = (np.arange(128) + 0.618) / 128
 
 
 class RiskCurve:
-    """The risk of one rule, and its estimated error, at any thetas. A `rough` one samples less, for a search."""
+    """The risk of one rule, and its estimated error, at any thetas. A `rough` one samples less, for a search.
 
-    def __init__(self, scorer: Scorer, model: Model, policy: Policy, *, rough: bool = False) -> None:
+    The steps of a costly rule of one number are placed only to within `grain`.
+    """
+
+    def __init__(
+        self, scorer: Scorer, model: Model, policy: Policy, *, rough: bool = False, grain: float = 0.0
+    ) -> None:
         self.scorer, self.model, self.policy, self.rough = scorer, model, policy, rough
+        self.grain = grain
         self._remembered: dict[int, Policy] = {}
 
     @property
@@ -91,12 +98,22 @@ class RiskCurve:
                     return summary.of(laws), partial(on_examples, policy, summary)
         return laws, self._spared(policy, laws)
 
+    def actions_with_jumps(self, thetas: Thetas) -> Array | None:
+        """The actions that the rule takes at these thetas, if they are few and each makes the risk jump somewhere."""
+        laws, policy = self.simplest(self.model.at(thetas))
+        if laws.continuous or self.scorer.options is not None or not self.scorer.loss.has_jumps:
+            return None
+        if math.prod(factor.count_values(TABLE_DEPTH)[1] for factor in laws.expanded) > MAX_JUMPS:
+            return None
+        grid = Grid(tuple(Values(factor.values(TABLE_DEPTH)) for factor in laws.expanded))
+        return policy(grid.points[grid.probabilities(laws.expanded).any(axis=1)]).distinct()
+
     def _spared(self, policy: Policy, laws: Laws) -> Policy:
         """A costly policy, solved as seldom as possible."""
         if not self.is_costly:
             return policy
         if id(policy) not in self._remembered:
-            self._remembered[id(policy)] = spared(policy, laws, self.scorer)
+            self._remembered[id(policy)] = spared(policy, laws, self.scorer, self.grain)
         return self._remembered[id(policy)]
 
     def _on_cells(self, laws: Laws, policy: Policy, thetas: Thetas) -> Array | None:

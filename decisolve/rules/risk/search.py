@@ -9,11 +9,14 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.rules.model.laws import Model
+from decisolve.rules.model.scoring import Scorer
 from decisolve.rules.model.thetas import Box, Thetas, product
 
 Curve = Callable[[Array], Array]
 
 _MAX_ZOOMS = 60
+# The most actions whose jumps are each visited. With more, each jump is small.
+MAX_JUMPS = 4096
 # The most grid points along one axis, and the most peaks to follow, by the number of dimensions.
 _MAX_AXIS = {1: 20_000, 2: 129}
 _MAX_PEAKS = {1: 256, 2: 48}
@@ -34,6 +37,22 @@ def grid_axes(box: Box, model: Model) -> list[Array]:
             axis = np.union1d(axis, (axis[wide] + axis[wide + 1]) / 2)
         axes[number] = axis
     return axes
+
+
+def beside_jumps(scorer: Scorer, actions: Array, box: Box, axis: Array) -> Array:
+    """The points (count, 1) of a range of one number that lie next to a jump in the loss of one of `actions`."""
+    signs = scorer.loss.switches(actions[:, None], box.thetas(axis[:, None]).shared, {}) > 0
+    rows, cells = np.nonzero((signs[:, :, 1:] != signs[:, :, :-1]).any(axis=0))
+    if not len(rows):
+        return axis[:1, None]
+    loss = lambda at: scorer.loss.values(actions[rows, None], box.thetas(at[:, None]).separate, {})[:, 0]
+    low, high = np.array([axis[cells], loss(axis[cells])]), np.array([axis[cells + 1], loss(axis[cells + 1])])
+    for _ in range(56):
+        middle = np.array([at := (low[0] + high[0]) / 2, loss(at)])
+        with np.errstate(invalid="ignore"):
+            left = np.abs(middle[1] - low[1]) > np.abs(high[1] - middle[1])
+        low, high = np.where(left, low, middle), np.where(left, middle, high)
+    return np.union1d(low[0], high[0])[:, None]
 
 
 def worst_case(

@@ -18,8 +18,8 @@ _PROBES = 256
 _TOL, _ROUGH_TOL = 2e-9, 4e-7
 
 
-def spared(policy: Policy, laws: Laws, scorer: Scorer) -> Policy:
-    """The shortcut that suits the data and the actions."""
+def spared(policy: Policy, laws: Laws, scorer: Scorer, grain: float = 0.0) -> Policy:
+    """The shortcut that suits the data and the actions. The steps of a rule may be moved by up to `grain`."""
     factor = laws.factors[0]
     if laws.width > 1 or not isinstance(factor, Coordinate):
         return _Remembering(policy)
@@ -27,7 +27,7 @@ def spared(policy: Policy, laws: Laws, scorer: Scorer) -> Policy:
         return _Remembering(policy)
     step, shape = 4.5 * float(np.median(np.diff(factor.quartiles, axis=1))), scorer.space.shape
     if scorer.is_discrete:
-        return _Stepping(policy, shape, step, factor.discrete)
+        return _Stepping(policy, shape, step, factor.discrete, grain)
     return _Fitting(policy, shape, step, scorer.loss.has_kinks or not scorer.loss.traced, factor.discrete)
 
 
@@ -54,11 +54,16 @@ class _Stepping:
     `step` is the scale of the data.
     """
 
-    def __init__(self, policy: Policy, shape: tuple[int, ...], step: float, discrete: bool) -> None:
+    def __init__(self, policy: Policy, shape: tuple[int, ...], step: float, discrete: bool, grain: float) -> None:
         self.policy, self.cost, self.step, self.discrete = policy, cost_of(policy), step, discrete
+        self.grain = grain
         self._y, self._actions = np.array([-np.inf, np.inf]), np.full((2, *shape), np.nan)
 
     def __call__(self, points: Array) -> Choice:
+        if self.grain:
+            # Steps then lie on round binary numbers, where the panels of an integral end.
+            units = np.exp2(np.floor(np.log2(np.clip(np.abs(points) / 2**13, 1e-300, self.grain))))
+            points = (np.floor(points / units) + 0.5) * units
         y = np.unique(points[:, 0])
         left, differs = self._brackets(y)
         far = y[(y > self._y[left]) & (np.diff(self._y)[left] > self.step / 32)]
@@ -69,7 +74,12 @@ class _Stepping:
             left, differs = self._brackets(y)
             brackets, first, counts = np.unique(left[differs], return_index=True, return_counts=True)
             probes = y[differs][first + counts // 2]
-            if not self.discrete and 0 < len(brackets) <= 8 and np.diff(self._y)[brackets].max() < self.step:
+            if (
+                not self.discrete
+                and not self.grain
+                and 0 < len(brackets) <= 8
+                and np.diff(self._y)[brackets].max() < self.step
+            ):
                 # An integral will close in on these steps, and a call costs more than a few dozen points do.
                 ahead = np.linspace(self._y[brackets], self._y[brackets + 1], 2 + 48 // len(brackets))
                 probes = np.append(probes, ahead)
