@@ -295,6 +295,13 @@ def test_limits_on_the_size_of_each_change_hold_exactly():
 
 
 def test_an_entry_with_no_slope_at_the_start_still_moves():
-    loss = lambda a, x: np.abs(a - x).max() + 5 * np.abs(np.diff(a)).sum()
-    space = ds.Reals(4, constraints=lambda a: cp.norm(a) <= 2e-5)
-    np.testing.assert_allclose(certified(loss, 1e-5 * np.array([[2, 2, 2, 3]]), space).action, 1e-5, rtol=1e-6)
+    loss = lambda a, x: np.abs(a - x).max() + np.abs(np.diff(a)).sum()
+    space = ds.Reals(6, constraints=lambda a: cp.norm1(a) <= 6e-5)
+    np.testing.assert_allclose(certified(loss, 1e-5 * np.array([[2, 2, 2, 3, 2, 2]]), space).action, 1e-5, rtol=1e-6)
+
+
+def test_a_start_that_is_a_rounding_away_from_a_draw_does_not_hold_the_median():
+    points = np.array([0.0, 1, 1, 1, -3])[:, None] * [1, -1, 2, 0]
+    points[0, 3] = 1e-18
+    decision = certified(lambda a, x: np.linalg.norm(a - x), points, ds.Reals(4))
+    np.testing.assert_allclose(decision.action, points[1], atol=1e-6)

@@ -47,12 +47,7 @@ def _solve_traced(objective: Objective, region: Region, tol: float) -> Solution:
     """A problem that one method leaves unproven goes on to the next."""
     convex, budget = objective.is_convex(region), None
     if not convex and region.constrained:
-        sets = list(feasible_sets(region))
-        budget = sets[0].as_budget() if all(each is sets[0] for each in sets) else None
-        if region.space.constraints:
-            # Within the bounds that its constraints imply, a loss may be convex.
-            region = Region(region.space, *map(np.array, zip(*(each.box() for each in sets))))
-            convex = objective.is_convex(region) or (budget is not None and _is_convex_within(objective, budget))
+        region, budget, convex = _within_constraints(objective, region)
     elif not convex and isinstance(region.space, Reals):
         region = _one_period(objective, region)
     first, *others = _methods(objective, region, convex, budget)
@@ -66,8 +61,9 @@ def _solve_traced(objective: Objective, region: Region, tol: float) -> Solution:
 
 def _methods(objective: Objective, region: Region, convex: bool, budget: Budgeted | None) -> list[Method]:
     """The methods that apply, the quickest first."""
+    if budget and not (convex or objective.loss.has_jumps) and 0 < budget.dimensions <= MAX_DIMENSIONS:
+        return [partial(search_shares, budget)]
     space, is_small = region.space, math.prod(region.space.shape) <= MAX_DIMENSIONS
-    has_shares = budget is not None and 0 < budget.dimensions <= MAX_DIMENSIONS and not objective.loss.has_jumps
     is_box = not region.constrained and not isinstance(space, Intervals)
     is_scalar = is_box and not space.shape
     is_line = is_scalar and isinstance(space, Reals)
@@ -77,9 +73,8 @@ def _methods(objective: Objective, region: Region, convex: bool, budget: Budgete
         partial(solve_entrywise, solve): not convex and is_box and not is_scalar and splits_by_entry(objective, region),
         sweep: is_line and has_pieces(objective.traced.graph) and objective.count <= MAX_SWEPT_DRAWS,
         search_chords: not convex and is_box and is_small,
-        **({partial(search_shares, budget): not convex and has_shares} if budget else {}),
         # The chord search hands what it leaves open to branch and bound itself.
-        branch_and_bound: is_small and (convex or not (is_box or has_shares)),
+        branch_and_bound: is_small and (convex or not is_box),
     }
     return [method for method in applies if applies[method]] or [search_globally]
 
@@ -90,6 +85,16 @@ def _can_enumerate(objective: Objective, region: Region) -> bool:
     if not objective.loss.traced:
         return count <= 1000 or (count <= 1e6 and count * objective.count <= 2e7)
     return bool(region.space.shape) and count <= 1e6 and count * objective.count <= 5e6
+
+
+def _within_constraints(objective: Objective, region: Region) -> tuple[Region, Budgeted | None, bool]:
+    """The region with the bounds that its constraints imply, its budget if any, and whether the loss is convex."""
+    sets = list(feasible_sets(region))
+    budget = sets[0].as_budget() if all(each is sets[0] for each in sets) else None
+    if not region.space.constraints:
+        return region, budget, False
+    region = Region(region.space, *map(np.array, zip(*(each.box() for each in sets))))
+    return region, budget, objective.is_convex(region) or (budget is not None and _is_convex_within(objective, budget))
 
 
 def _is_convex_within(objective: Objective, budget: Budgeted) -> bool:

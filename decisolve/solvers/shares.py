@@ -11,8 +11,11 @@ from functools import lru_cache
 import numpy as np
 
 from decisolve.constraints.feasible import Budgeted
+from decisolve.errors import DecisionError
 from decisolve.losses.graph import ACTION, CACHE_SIZE, CONSTANT, Builder, Graph
 from decisolve.losses.loss import TracedLoss
+from decisolve.solvers.black_box.global_search import search_globally
+from decisolve.solvers.branching.branch_and_bound import MAX_DIMENSIONS, branch_and_bound
 from decisolve.solvers.chords.search import search_chords
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.solution import Solution
@@ -27,7 +30,11 @@ def search_shares(budget: Budgeted, objective: Objective, region: Region, tol: f
     graph, action = _of_shares(loss.graph, loss.shape, budget.dimensions)
     constants = {_LOWER: budget.lower.reshape(loss.shape), _REACH: budget.reach.reshape(loss.shape)}
     loss = TracedLoss(graph, loss.constants | constants, box.space.shape)
-    found = search_chords(replace(objective, loss=loss), box, tol)
+    try:
+        found = search_chords(replace(objective, loss=loss), box, tol)
+    except DecisionError:
+        # It speaks of shares. A slower search meets the same fault, and names the user's own actions.
+        return (branch_and_bound if len(budget.lower) <= MAX_DIMENSIONS else search_globally)(objective, region, tol)
     (actions,) = loss.run(action, found.action[:, None], np.zeros((1, 1)), {})
     actions = np.clip(np.moveaxis(actions[..., 0], -1, 0), region.lower, region.upper)
     risk, spread = objective.assess(actions, region)

@@ -70,8 +70,8 @@ class _Search:
         """The risk at each flat action; inf where it is NaN."""
         checkpoint()
         risks = self.objective.risks(points.reshape(-1, *self.feasible.shape))
-        if (risks == -np.inf).any():
-            raise no_minimum(self.best)
+        if (falls := risks == -np.inf).any():
+            raise no_minimum(points.reshape(len(risks), -1)[falls.argmax()])
         return np.where(np.isnan(risks), np.inf, risks)
 
     def offer(self, points: Array) -> Array:

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from decisolve.arrays import Array
+from decisolve.blocks import map_blocks
 from decisolve.losses.analysis.ranges import Range, either, step_ranges
 from decisolve.losses.analysis.switches import degrees
 from decisolve.losses.graph import ACTION, Graph, subgraph
 from decisolve.losses.slopes import with_slopes
 from decisolve.solvers.branching.boxes import Boxes
+from decisolve.solvers.kernels.compiled import CompiledRunner
 from decisolve.solvers.kernels.row import Row
 from decisolve.solvers.kernels.runners import Runner
 
@@ -42,7 +44,10 @@ class Estimates(NamedTuple):
 def estimate(runner: Runner, boxes: Boxes, middles: Array) -> Estimates:
     loss, size = runner.objective.traced, middles.shape[1]
     numbers = np.hstack([boxes.lo, boxes.hi, middles])
-    found = runner.run(_estimate, (loss.graph, loss.shape), boxes.problem, numbers)
+    run = lambda some: runner.run(_estimate, (loss.graph, loss.shape), boxes.problem[some], numbers[some])
+    # Compiled rows share the cores. An accelerator wants all boxes at once.
+    cost = runner.objective.count if isinstance(runner, CompiledRunner) else 1
+    found = np.concatenate(map_blocks(run, len(numbers), cost))
     # The sum is NaN only if some draw's loss is +inf throughout the box.
     base = np.where(np.isnan(found[:, 1]), np.inf, found[:, 1])
     slopes = found[:, 2 : 2 + 2 * size]

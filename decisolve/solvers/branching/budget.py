@@ -16,6 +16,9 @@ MAX_BOXES = {1: 30_000, 2: 600_000, 3: 1_500_000}
 MAX_WORK, PATIENCE = 5e10, 5e8
 _DEAR = {"sin": 70, "cos": 70, "pow": 20}
 
+# The further boxes for a search that is closing many, though not its worst.
+_GRACE = 20_000
+
 
 class Budget:
     """A search is cut short if four times the work has not raised its bound. A `hasty` one wants no proof."""
@@ -32,18 +35,16 @@ class Budget:
 
     def allows(self, boxes: Boxes, risk: Array, margin: Array) -> Array:
         """Which problems may go on, given the open boxes, the best risks and the gaps that are aimed at."""
-        gap, shortfall = np.zeros(len(risk)), risk[boxes.problem] - boxes.bound
-        np.fmax.at(gap, boxes.problem, shortfall)
-        count = np.bincount(boxes.problem, shortfall > margin[boxes.problem], len(risk))
-        self.history.append(np.array([self.spent, gap, count, risk]))
+        bound = risk.copy()
+        np.minimum.at(bound, boxes.problem, boxes.bound)
+        self.history.append(np.array([self.spent, bound]))
         if (due := self.spent >= self.patience).any():
-            past = np.array(self.history)
-            then = np.maximum((4 * past[:, 0] <= self.spent).sum(axis=0) - 1, 0)
-            spent, last_gap, last_count, last_risk = past[then, :, np.arange(len(risk))].T
-            has_risen = (risk - gap) - (last_risk - last_gap) > 0.1 * gap
+            spent, bounds = np.stack(self.history, axis=1)
+            before = bounds[np.maximum((4 * spent <= self.spent).sum(axis=0) - 1, 0), np.arange(len(risk))]
             # A gap of a million spreads will not close, however fast it shrinks.
-            stuck = ~has_risen | ((gap > 1e12 * margin) & (margin > 0))
-            # It gets longer while it finds better actions, or its open boxes grow more slowly than the work.
-            hopeful = (risk < last_risk - 300 * margin) | (count * spent < 0.7 * last_count * self.spent)
-            self.most[due & stuck & ~(hopeful & (self.spent < 3 * self.patience))] = 0
+            stuck = ~(bound - before > 0.1 * (risk - bound)) | ((risk - bound > 1e12 * margin) & (margin > 0))
+            # If cuts never closed a box, half of all boxes would be open. A search that closes many gets longer.
+            opened = np.bincount(boxes.problem, boxes.bound < (risk - margin)[boxes.problem], len(risk))
+            is_closing = (opened < 0.3 * self.spent) & (self.spent < self.patience + _GRACE)
+            self.most[due & stuck & ~is_closing] = 0
         return self.spent < self.most

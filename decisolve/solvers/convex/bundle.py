@@ -38,6 +38,7 @@ class Bundle:
         self._budget = 300 + 60 * len(centre)
         self._damping, self._expected, self._moves = 1.0, np.inf, 0
         self._moment = np.zeros((len(centre), len(centre)))
+        self._curvature: Array = self._moment
         self._metric: Metric | None = None
         self._measure()
 
@@ -137,6 +138,10 @@ class Bundle:
             if self._budget <= 0:
                 break
             self.feasible = self.feasible.scaled_for(self.typical)
+            # A rounding away from the tip of a norm, the curvature is vast and pins the search.
+            self._curvature = self._curvature / max(
+                1.0, 1e-3 * np.max(np.diag(self._curvature) / np.diag(self._moment))
+            )
             self._damp(1e-3)
             self.descend()
         return best
