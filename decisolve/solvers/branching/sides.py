@@ -42,6 +42,7 @@ class Sides:
         whole, each, point = least[0], least[1:-1], least[-1]
         gain = np.where(each > whole, np.where(each >= point, 1.0, (each - whole) / (point - whole)), 0.0)
         gain = np.where(np.isnan(gain), each > -np.inf, gain).mean(axis=-1).T
+        # The slopes break ties, and a side that has often been cut gives way.
         return (gain + 0.01 * np.nan_to_num(score) + 1e-3) * 0.8**boxes.cuts
 
     def _least(self, lo: Array, hi: Array) -> Array:
