@@ -285,3 +285,23 @@ def test_the_worst_case_of_a_loss_that_jumps_may_be_a_sliver():
     problem = ds.Problem(lambda a, p: 1.0 * (abs(a - p) > 0.2), lambda p: stats.binom(1, p))
     worst = problem.worst_case(lambda y: (0.17, 0.5700002)[y], ds.Reals(lower=0, upper=0.7))
     assert worst.risk == pytest.approx(1) and 0.37 <= worst.theta <= 0.3700002
+
+
+def test_a_test_that_differs_from_that_on_the_mean_at_one_theta_among_many():
+    problem = ds.Problem(lambda a, _: 1.0 * a, normal, [0, 1], n=3)
+    risks = problem.risk(lambda y: 1 * (np.median(y) > 0), np.arange(-40, 50, 10) - 0.5)
+    assert risks[4] == pytest.approx(stats.binom(3, stats.norm.cdf(-0.5)).sf(1), abs=1e-3)
+
+
+def test_a_sampled_worst_case_between_the_points_of_a_coarse_grid():
+    problem = ds.Problem(lambda arm, t: t.max() - t[arm], lambda t: stats.norm(t, 0.05), [0, 1, 2])
+    worst = problem.worst_case(lambda y: np.argmax(y, axis=0), ds.Reals(3, lower=-1, upper=1))
+    leads, noise = np.linspace(0, 4, 401)[:, None], np.linspace(-8, 8, 801)
+    wins = np.trapezoid(stats.norm.pdf(noise) * stats.norm.cdf(noise + leads) ** 2, noise)
+    assert worst.risk == pytest.approx(0.05 * (leads[:, 0] * (1 - wins)).max(), rel=3e-3)
+
+
+def test_a_narrow_window_in_two_numbers():
+    problem = ds.Problem(lambda a, _: 1.0 * a, lambda t: (normal(t), normal(t)), [0, 1])
+    chance = np.ptp(stats.norm(0, 2**0.5).cdf([0.25, 0.35]))
+    assert problem.risk(lambda y: 1 * (abs(y[0] - y[1] - 0.3) < 0.05), 0.0) == pytest.approx(chance, rel=1e-6)

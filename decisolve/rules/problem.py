@@ -18,7 +18,6 @@ from decisolve.rules.games.game import Game
 from decisolve.rules.games.minimax import least_favourable, solve_game
 from decisolve.rules.model.choices import Policy
 from decisolve.rules.model.functions import FunctionPolicy, space_of_rule
-from decisolve.rules.model.grids import MAX_POINTS
 from decisolve.rules.model.laws import check_possible
 from decisolve.rules.model.sampling import Sampling
 from decisolve.rules.model.scoring import REALS, Scorer, as_single_space
@@ -26,7 +25,7 @@ from decisolve.rules.model.summaries import sufficient_summary
 from decisolve.rules.model.thetas import Box, Thetas, grid_of, is_one_theta, read_thetas
 from decisolve.rules.results import Admissibility, Minimax, WorstCase
 from decisolve.rules.risk.curve import RiskCurve
-from decisolve.rules.risk.search import beside_jumps, grid_axes, worst_case
+from decisolve.rules.risk.worst import worst_on_range
 from decisolve.rules.rule import Rule
 from decisolve.threads import one_blas_thread
 
@@ -121,23 +120,10 @@ class Problem:
         examples = grid_of(domain, coarse=True)
         curve = self._curve(rule, examples)
         offset = curve.scorer.offset(criterion)
-        risks = lambda points: curve(points)[0] - offset(points)
         if isinstance(domain, Thetas):
-            values = risks(domain)
+            values = curve(domain)[0] - offset(domain)
             return WorstCase(float(values.max()), domain.one(int(values.argmax())), searched=False)
-        laws = curve.simplest(curve.model.at(examples))[0]
-        if laws.continuous < 2 and laws.is_small(MAX_POINTS):
-            axes = grid_axes(domain, curve.model)
-            place, height = worst_case(risks, domain, axes)
-            if len(axes) == 1 and (actions := curve.actions_with_jumps(grid_of(domain))) is not None:
-                edges = domain.thetas(beside_jumps(curve.scorer, actions, domain, axes[0]))
-                if (values := risks(edges)).max() > height:
-                    place, height = edges[[values.argmax()]], float(values.max())
-        else:
-            rough = RiskCurve(curve.scorer, curve.model, curve.policy, rough=True)
-            error = rough(examples[[len(examples) // 2]])[1][0]
-            place = worst_case(lambda at: rough(at)[0] - offset(at), domain, domain.axes(coarse=True), error / 20)[0]
-            height = float(risks(place)[0])
+        place, height = worst_on_range(curve, offset, domain)
         return WorstCase(height, place.one(0), searched=True)
 
     @progress("Bayes risk")

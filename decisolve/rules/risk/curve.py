@@ -25,7 +25,6 @@ from decisolve.rules.model.summaries import Summarised, Summary, summaries
 from decisolve.rules.model.thetas import Thetas
 from decisolve.rules.risk.integration import integrate
 from decisolve.rules.risk.quasi_random import uniforms
-from decisolve.rules.risk.search import MAX_JUMPS
 from decisolve.rules.risk.shortcuts import spared
 from decisolve.rules.risk.tails import check_outliers, sampled_mean
 
@@ -68,9 +67,10 @@ class RiskCurve:
     def with_noise(self, thetas: Thetas) -> tuple[Array, Array, Array]:
         """The risks, the error of their integration, and how much one rounding of the data changes the loss."""
         laws, policy = self.simplest(self.model.at(thetas))
+        is_slow = cost_of(policy) >= _TOO_COSTLY or (self.rough and self.scorer.is_discrete)
         if (found := self._on_cells(laws, policy, thetas)) is not None:
             values, errors = found, np.zeros(len(thetas))
-        elif not laws.is_small(MAX_POINTS) or (laws.continuous > 1 and cost_of(policy) >= _TOO_COSTLY):
+        elif not laws.is_small(MAX_POINTS) or (laws.continuous > 1 and is_slow):
             values, errors = self._sampled(laws, policy, thetas)
         elif laws.continuous:
             values, errors = self._integrated(laws, policy, thetas)
@@ -97,16 +97,6 @@ class RiskCurve:
                 if summary.of(laws).is_small(MAX_POINTS) and reads_only(policy, summary, laws):
                     return summary.of(laws), partial(on_examples, policy, summary)
         return laws, self._spared(policy, laws)
-
-    def actions_with_jumps(self, thetas: Thetas) -> Array | None:
-        """The actions that the rule takes at these thetas, if they are few and each makes the risk jump somewhere."""
-        laws, policy = self.simplest(self.model.at(thetas))
-        if laws.continuous or self.scorer.options is not None or not self.scorer.loss.has_jumps:
-            return None
-        if math.prod(factor.count_values(TABLE_DEPTH)[1] for factor in laws.expanded) > MAX_JUMPS:
-            return None
-        grid = Grid(tuple(Values(factor.values(TABLE_DEPTH)) for factor in laws.expanded))
-        return policy(grid.points[grid.probabilities(laws.expanded).any(axis=1)]).distinct()
 
     def _spared(self, policy: Policy, laws: Laws) -> Policy:
         """A costly policy, solved as seldom as possible."""
@@ -184,7 +174,7 @@ class RiskCurve:
         return values, errors
 
     def _sampled(self, laws: Laws, policy: Policy, thetas: Thetas) -> tuple[Array, Array]:
-        numbers = uniforms(laws.width, max(cost_of(policy), 2**14 * self.rough))
+        numbers = uniforms(laws.width, max(cost_of(policy), self.rough * (2**10 if laws.width == 2 else 2**14)))
         losses, results = self.scorer.paired(thetas), np.empty((2, len(thetas)))
 
         def one(row: int) -> tuple[float, float]:
@@ -218,7 +208,7 @@ class _Nested:
         self.tol = 1e-6 if is_noisy(policy) else _TOLERANCES[laws.continuous]
         # An action that is solved for has lost more digits than one from a formula.
         self.ulps = 128.0 if cost_of(policy) >= _COSTLY else 2.0
-        self.scans = laws.continuous == 1 and cost_of(policy) == 1
+        self.scan = _SCAN[:: 1 if laws.continuous == 1 else 3] if cost_of(policy) == 1 else None
         self.starts = np.cumsum([0] + [factor.width for factor in self.factors])
 
     def run(self) -> tuple[Array, Array]:
@@ -254,10 +244,10 @@ class _Nested:
             first, which = _distinct(np.column_stack([points[rows], nodes[:, 0], nodes[:, -1]]))
             choice = self.policy(fill(rows[first], nodes[first]))
             hidden = np.zeros(len(first), bool)
-            if self.scans:
+            if self.scan is not None:
                 wide = nodes[:, -1] - nodes[:, 0] > np.ptp(factor.quartiles, axis=1)[owners[rows]] / 16
                 rule = lambda at, y: self.policy(fill(rows[first[at]], y))
-                hidden = _hides_window(rule, nodes[first], choice, np.bincount(which, wide) > 0)
+                hidden = _hides_window(rule, nodes[first], choice, np.bincount(which, wide) > 0, self.scan)
             choice = choice.rows((which[:, None] * nodes.shape[1] + np.arange(nodes.shape[1])).ravel())
             return self.losses(owners[rows], choice), hidden[which] | self._jumps(owners[rows], choice)
 
@@ -273,13 +263,15 @@ class _Nested:
         return ((switches.min(axis=2) < 0) & (switches.max(axis=2) > 0)).any(axis=0)
 
 
-def _hides_window(rule: Callable[[Array, Array], Choice], nodes: Array, choice: Choice, wide: Array) -> Array:
+def _hides_window(
+    rule: Callable[[Array, Array], Choice], nodes: Array, choice: Choice, wide: Array, scan: Array
+) -> Array:
     """The `wide` panels in which a rule takes one action at every node, but another in between, as a test may."""
     actions = choice.actions[:, 0].reshape(*nodes.shape, -1)
     hidden = wide & (actions == actions[:, :1]).all(axis=(1, 2))
     if len(at := np.flatnonzero(hidden)):
-        between = rule(at, nodes[at, :1] + (nodes[at, -1:] - nodes[at, :1]) * _SCAN).actions[:, 0]
-        hidden[at] = (between.reshape(len(at), len(_SCAN), -1) != actions[at, :1]).any(axis=(1, 2))
+        between = rule(at, nodes[at, :1] + (nodes[at, -1:] - nodes[at, :1]) * scan).actions[:, 0]
+        hidden[at] = (between.reshape(len(at), len(scan), -1) != actions[at, :1]).any(axis=(1, 2))
     return hidden
 
 
@@ -300,16 +292,24 @@ def on_examples(policy: Policy, summary: Summary, values: Array) -> Choice:
 
 def reads_only(policy: Policy, summary: Summary, laws: Laws) -> bool:
     """Whether a rule acts alike on data with equal summaries, as tried on typical and on outlying samples."""
-    generator, rows = np.random.default_rng(0), np.linspace(0, laws.size - 1, min(laws.size, 8)).astype(int)
-    most = int(np.clip(2**20 // max(laws.width, cost_of(policy)), 64, 2048))
-    for count, stretch in ((16, 1.0), (most, 1.0), (most, 2.0)):
-        scores = stretch * generator.standard_normal((len(rows), count // len(rows), laws.width))
-        points = laws.rows(rows).draw(ndtr(np.clip(scores, -7, 7))).reshape(-1, laws.width)
+    generator, most = np.random.default_rng(0), int(np.clip(2**20 // max(laws.width, cost_of(policy)), 64, 2048))
+
+    def tried(rows: Array, stretch: float) -> Choice | None:
+        scores = stretch * generator.standard_normal((len(rows), 1, laws.width))
+        points = laws.rows(rows).draw(ndtr(np.clip(scores, -7, 7)))[:, 0]
         actual = policy(points)
         try:
-            if not same_choices(actual, on_examples(policy, summary, summary.values(points)), 1e-8):
-                return False
+            return actual if same_choices(actual, on_examples(policy, summary, summary.values(points)), 1e-8) else None
         except Exception:
             # The examples are degenerate, such as equal observations, and a rule need not be defined on them.
-            return False
-    return True
+            return None
+
+    rows = np.arange(most) * laws.size // most
+    if tried(rows[:: most // 16], 1.0) is None or (found := tried(rows, 1.0)) is None or tried(rows, 2.0) is None:
+        return False
+    # Two tests differ only near the thetas at which they change their verdicts, which may be few among many.
+    steps = np.flatnonzero(found.rows(slice(-1)).distance(found.rows(slice(1, None))) > 0.02)
+    if not 0 < len(steps) < most / 8:
+        return True
+    steps = np.resize(steps, most // 2)
+    return tried(generator.integers(rows[steps], rows[steps + 1] + 1), 1.5) is not None

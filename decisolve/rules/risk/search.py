@@ -56,9 +56,12 @@ def beside_jumps(scorer: Scorer, actions: Array, box: Box, axis: Array) -> Array
 
 
 def worst_case(
-    risks: Callable[[Thetas], Array], box: Box, axes: list[Array], error: float = 0.0
+    risks: Callable[[Thetas], Array], box: Box, axes: list[Array], error: float = 0.0, known: float = -np.inf
 ) -> tuple[Thetas, float]:
-    """The theta in `box` at which `risks` is found highest, and that risk, to rounding or to within `error`."""
+    """The theta in `box` at which `risks` is found highest, and that risk, to rounding or to within `error`.
+
+    Peaks that cannot reach a height that is already `known` are not climbed.
+    """
     values = risks(box.thetas(product(axes)))
     finite = values[np.isfinite(values)]
     if len(axes) == 1 and len(finite) and (finite >= finite.max() - 1e-6 * abs(finite.max())).sum() > 2:
@@ -68,7 +71,7 @@ def worst_case(
         axis, order = np.unique(np.append(axes[0], between), return_index=True)
         axes, values = [axis], np.append(values, risks(box.thetas(between[:, None])))[order]
     accuracy = max(error, 1e-11 * np.ptp(finite), 1e-14 * np.abs(finite).max()) if len(finite) else 0.0
-    places, heights = peaks(lambda points: risks(box.thetas(points)), axes, values, values.max(), accuracy)
+    places, heights = peaks(lambda points: risks(box.thetas(points)), axes, values, max(values.max(), known), accuracy)
     return box.thetas(places[:1]), float(heights[0])
 
 
@@ -91,10 +94,10 @@ def peaks(curve: Curve, axes: list[Array], values: Array, level: float, accuracy
     centres = np.stack([axis[index] for axis, index in zip(axes, where)], axis=1)
     gaps = [np.diff(axis, prepend=axis[0], append=axis[-1]) for axis in axes]
     radii = np.stack([np.maximum(gap[index], gap[index + 1]) for gap, index in zip(gaps, where)], axis=1)
-    return _zoom(curve, axes, centres, radii, accuracy)
+    return zoom(curve, axes, centres, radii, accuracy)
 
 
-def _zoom(curve: Curve, axes: list[Array], centres: Array, radii: Array, accuracy: float) -> tuple[Array, Array]:
+def zoom(curve: Curve, axes: list[Array], centres: Array, radii: Array, accuracy: float) -> tuple[Array, Array]:
     """Climb from each of `centres` at once, on shrinking stencils and the vertices of parabolas through them."""
     lower, upper = (np.array([axis[end] for axis in axes]) for end in (0, -1))
     free = np.flatnonzero(lower < upper)
