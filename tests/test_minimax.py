@@ -262,3 +262,9 @@ def test_a_loss_that_jumps_over_a_range():
     edges = np.add.outer(m.rule.options, [-0.22 - 1e-12, 0.22 + 1e-12]).ravel()
     risks = problem.risk(m.rule, np.clip(np.append(edges, np.linspace(0, 1, 2001)), 0, 1))
     assert m.lower_bound <= risks.max() <= m.risk + 1e-9 and m.gap < 0.01
+
+
+def test_a_price_whose_worst_buyer_is_always_just_below_it():
+    unit = ds.Reals(lower=0, upper=1)
+    decision = ds.minimax_action(lambda price, value: -price * (value >= price), unit, unit, criterion="regret")
+    assert [decision.action, decision.risk] == pytest.approx([0.5, 0.5], abs=1e-6)

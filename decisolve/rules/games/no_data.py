@@ -91,7 +91,10 @@ def _compare(options: Array, nature: _Nature) -> Solution:
 def _exchange(scorer: Scorer, nature: _Nature) -> Solution:
     """Minimise the largest loss over a few thetas, which bounds the answer from below; add the worst theta; repeat."""
     region, grid = Region.of(scorer.space, 1), nature.grid
-    rows = grid.spread_out(4)
+    # Where the loss jumps, the worst theta can sit just past each action, and adding it gains next to nothing.
+    creeps = nature.box is not None and scorer.loss.has_jumps and not scorer.space.shape
+    creeps = creeps and not scorer.is_discrete and not region.constrained
+    rows = grid.spread_out(129 if creeps else 4)
     members = [(grid[[row]], float(nature.offsets[row])) for row in rows]
     # A descent finds its action as sharply whatever gap is asked for. A smaller one would only call for more proof.
     tol = _TOL if not scorer.space.shape and scorer.is_convex(grid) else _POLISH
@@ -105,9 +108,23 @@ def _exchange(scorer: Scorer, nature: _Nature) -> Solution:
             best = replace(found, risk=np.array([risk]), spread=np.array([spread]))
         if risk <= found.risk[0] + _POLISH * spread:
             break
+        if creeps and len(members) > len(rows) + 2:
+            best = _nearby(best, scorer, nature, region)
+            break
         members.append((theta, float(nature.offset(theta)[0])))
     assert best is not None
     return replace(best, lower_bound=np.minimum(lower_bound, best.risk))
+
+
+def _nearby(best: Solution, scorer: Scorer, nature: _Nature, region: Region) -> Solution:
+    """A search of the worst loss itself, around a scalar action that is best on a grid."""
+    from scipy.optimize import minimize_scalar
+
+    start, reach = best.action[0], np.ptp(scorer.ideal(nature.grid).action) / 32
+    ends = np.clip(start + reach * np.array([-1, 1]), region.lower.item(), region.upper.item()) - start
+    worst = lambda step: nature(np.array(start + step))[1]
+    found = minimize_scalar(worst, bounds=tuple(ends), options={"xatol": 1e-7 * reach, "maxiter": 40})
+    return replace(best, action=best.action + found.x, risk=np.array([found.fun])) if found.fun < best.risk[0] else best
 
 
 def _largest(loss: Loss, members: list[tuple[Thetas, float]]) -> Loss:
