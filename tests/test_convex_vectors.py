@@ -305,3 +305,19 @@ def test_a_start_that_is_a_rounding_away_from_a_draw_does_not_hold_the_median():
     points[0, 3] = 1e-18
     decision = certified(lambda a, x: np.linalg.norm(a - x), points, ds.Reals(4))
     np.testing.assert_allclose(decision.action, points[1], atol=1e-6)
+
+
+def test_the_root_of_a_quadratic_form_is_a_norm_only_if_its_matrix_allows():
+    rng = np.random.default_rng(8)
+    draws, root = rng.normal(size=(60, 4)), rng.normal(size=(4, 4))
+    matrix = root.T @ root
+    decision = ds.bayes_action(lambda a, x: np.sqrt((a - x) @ matrix @ (a - x)), draws, ds.Reals(4))
+    whitened = ds.bayes_action(lambda a, x: np.linalg.norm(a - root @ x), draws, ds.Reals(4))
+    assert decision.certified and decision.risk == pytest.approx(whitened.risk)
+
+    box, saddle = ds.Reals(4, lower=-1, upper=1), np.diag([1.0, 1.0, 1.0, -1.0])
+    for loss in (
+        lambda a, x: np.sqrt(100 + (a - x) @ saddle @ (a - x)),
+        lambda a, x: np.sqrt((a + 3) @ matrix @ (a + 3) - 0.01) + a @ x,
+    ):
+        assert "convex" not in ds.bayes_action(loss, draws[:5], box).method

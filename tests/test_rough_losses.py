@@ -239,7 +239,7 @@ def test_two_linked_bids_in_other_units_than_the_rivals(unit):
     [
         lambda a, x: abs(a - x) / (abs(a) + x),
         lambda a, x: ((a - x) / a) ** 2,
-        lambda a, x: (a - x) ** 2 / a**2,
+        lambda a, x: (a - x) ** 2 / (2 * a) ** 2,
         lambda a, x: (a - x) ** 2 / (a**2 + x**2),
     ],
 )
@@ -274,3 +274,28 @@ def test_a_queue_is_certified_although_its_wait_has_a_pole_at_each_draw(loss):
     least = scan(np.vectorize(loss, otypes=[float]), np.arange(30, 80, 0.1), arrivals).min()
     decision = ds.bayes_action(loss, arrivals, ds.Reals(lower=1))
     assert decision.certified and least - 1e-2 <= decision.risk <= least + 1e-9
+
+
+def test_a_divisor_that_overflows_first_is_no_descent():
+    draws = np.random.default_rng(2).gamma(3, 7, 50)
+    decision = ds.bayes_action(lambda a, x: (a - x) ** 2 / (2 * a) ** 2, draws, ds.Reals(constraints=lambda a: a >= 1))
+    assert decision.certified and decision.action == pytest.approx((draws**2).mean() / draws.mean())
+
+
+def test_a_loss_that_rounds_to_zero_around_the_draws_has_a_minimum():
+    decision = ds.bayes_action(lambda a, x: 1 - np.exp(-((a - x) ** 2)), [1e-12])
+    assert decision.risk == 0 and abs(decision.action) < 1e-7
+
+
+@pytest.mark.parametrize("space", [ds.Reals(), ds.Integers(), ds.Reals(lower=31_000)])
+def test_zero_one_takes_the_likeliest_of_many_values(space):
+    draws = np.random.default_rng(0).negative_binomial(30, 0.001, 20_000)
+    counts = np.bincount(draws[draws >= max(space.lower or 0, 0)])
+    decision = ds.bayes_action(ds.losses.zero_one, draws, space)
+    assert decision.certified and decision.action == counts.argmax()
+    assert decision.risk == pytest.approx(1 - counts.max() / len(draws))
+
+
+def test_a_match_that_costs_more_than_a_miss_is_avoided():
+    decision = ds.bayes_action(lambda a, x: 1.0 * (a == x), [0, 0, 1, 2, 2], ds.Integers(lower=0, upper=2))
+    assert (decision.action, decision.risk, decision.certified) == (1, pytest.approx(0.2), True)

@@ -29,7 +29,7 @@ def polish(objective: Objective, region: Region, actions: Array, feasible: Feasi
         before = best.risks
         if loss.shape and curved:
             _newton(best)
-        elif not loss.shape and feasible is None and (curved or not loss.has_jumps):
+        elif not loss.shape and (curved or not loss.has_jumps):
             step = 1e-4 * np.clip(np.abs(actions), 1e-2 * objective.location[1], objective.location[1])
             near = np.maximum(region.lower, actions - 3e3 * step), np.minimum(region.upper, actions + 3e3 * step)
             best.offer(descend(objective, Region(region.space, *near), actions, step).action, allowance=1)

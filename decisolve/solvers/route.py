@@ -20,6 +20,7 @@ from decisolve.solvers.enumeration import compare_options, count_integers, enume
 from decisolve.solvers.interval_scan import read_charges, scan_intervals
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.scalar.descent import solve_convex_scalar
+from decisolve.solvers.scalar.likeliest import choose_likeliest, matched_state
 from decisolve.solvers.scalar.sweep import MAX_SWEPT_DRAWS, sweep
 from decisolve.solvers.separable import solve_entrywise, splits_by_entry
 from decisolve.solvers.shares import search_shares
@@ -71,6 +72,7 @@ def _methods(objective: Objective, region: Region, convex: bool, budget: Budgete
         solve_convex_scalar: convex and is_scalar,
         solve_convex_vector: convex and not is_scalar,
         partial(solve_entrywise, solve): not convex and is_box and not is_scalar and splits_by_entry(objective, region),
+        choose_likeliest: is_scalar and objective.loss.is_zero_one and bool(matched_state(objective.traced.graph)),
         sweep: is_line and has_pieces(objective.traced.graph) and objective.count <= MAX_SWEPT_DRAWS,
         search_chords: not convex and is_box and is_small,
         # The chord search hands what it leaves open to branch and bound itself.

@@ -123,6 +123,36 @@ def prove_quadratic(graph: Graph, index: int, inputs: Inputs) -> tuple[bool, boo
     return bool((eigenvalues >= -rounding).all()), bool((eigenvalues <= rounding).all())
 
 
+def is_squared_norm(graph: Graph, index: int, inputs: Inputs) -> bool:
+    """Whether the step is `u @ M @ u`, for an affine u and a matrix M with no negative eigenvalue."""
+    form = _as_form(graph, index)
+    return form is not None and prove_quadratic(form, form.outputs[0], inputs)[0]
+
+
+@lru_cache(CACHE_SIZE)
+def _as_form(graph: Graph, index: int) -> Graph | None:
+    """The step with one affine quantity in place of the action, if each of its terms has two factors of that."""
+    inside, front = set(), {index}
+    while len(front) > 1 or not is_polynomial(graph, max(front), 1):
+        inside.add(top := max(front))
+        front = (front - {top}) | {i for i in graph.steps[top].args if graph.on_action[i]}
+    (base,) = front
+    factors = {base: 1}
+    for i in sorted(inside):
+        step = graph.steps[i]
+        own = [factors.get(arg, 0) for arg in step.args]
+        if step.op in ("mul", "dot") or (step.op == "div" and not own[1]):
+            factors[i] = sum(own)
+        elif step.op in ("add", "sub", "neg", "sum", "take") and len(set(own)) == 1:
+            factors[i] = own[0]
+        else:
+            return None
+    if factors[index] != 2:
+        return None
+    builder = Builder()
+    return builder.finish([builder.copy(graph, {base: builder.input(ACTION, graph.steps[base].shape)})[index]])
+
+
 def _data(curve: Graph) -> list[str]:
     return [key for key in curve.inputs if key != ACTION]
 

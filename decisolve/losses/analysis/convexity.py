@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.losses.analysis.convex_parts import UNKNOWN, as_curve, prove_curve, prove_quadratic
+from decisolve.losses.analysis.convex_parts import UNKNOWN, as_curve, is_squared_norm, prove_curve, prove_quadratic
 from decisolve.losses.analysis.ranges import Range, step_ranges
 from decisolve.losses.analysis.switches import is_polynomial
 from decisolve.losses.evaluation import Inputs, evaluate, with_batch_axes
@@ -297,6 +297,8 @@ class _Proof:
             return INF
         if step.op == "div" and orders[0] == INF and self.positive_degree(step.args[1]) < INF:
             return INF
+        if step.op in ("dot", "sum") and not any(fixed) and is_squared_norm(self.graph, index, self.inputs):
+            return 2
         found: float = 0
         if (
             step.op in ("add", "sum", "take", "max")

@@ -149,7 +149,8 @@ class _Rules:
         pole = (q.lo <= 0) & (q.hi >= 0)
         # A zero has a sign, and an end at zero leads to one infinity only if the other end shares it.
         across = (xp.signbit(q.lo) != xp.signbit(q.hi)) & ((p.lo != 0) | (p.hi != 0))
-        overflows = (xp.isinf(q.lo) & (q.lo == q.hi)) & (xp.isinf(p.lo) & (p.lo == p.hi))
+        # Where the divisor has overflowed, and the dividend nearly has, their ratio may be anything.
+        overflows = xp.isinf(q.lo) & (q.lo == q.hi) & ((p.lo > 1e250) | (p.hi < -1e250))
         void = overflows | ((q.lo == 0) & (q.hi == 0) & (p.lo == 0) & (p.hi == 0))
         return Range(xp.where(across, -INF, own.lo), xp.where(across, INF, own.hi), pole, pole | overflows, void)
 

@@ -114,7 +114,9 @@ class _Search:
         self.horizon = 1e100 * (self.grid.scale + np.abs(centre))
         self.least_size = 1e-100 * np.minimum(self.grid.scale, 1.0)[:, None]
         numbers = objective.count * objective.traced.graph.width
-        self.runner = runner_for(objective, self.size, most_in_numpy=1200)
+        # What an earlier search leaves of one number's tails is seldom worth compiling for.
+        only_tails = start is not None and not self.shape and np.isfinite(start.lo).all()
+        self.runner = runner_for(objective, self.size, most_in_numpy=2**14 if only_tails else 1200)
         self.worth_compiling = MAX_IN_NUMPY / numbers
         bounds = (region.lower, region.upper) if feasible is None else feasible.box()
         self.lower, self.upper = (np.reshape(end, (self.size, -1)) for end in bounds)
@@ -163,6 +165,10 @@ class _Search:
         is_far = np.abs(np.clip(0, boxes.lo, boxes.hi)).max(axis=1) > self.horizon[boxes.problem]
         is_tiny = ((middles != 0) & (np.abs(middles) < self.least_size[boxes.problem])).any(axis=1)
         found.risk[is_tiny & (found.risk == -np.inf)] = np.nan
+        if (leads := is_far & (found.risk < self.risk[boxes.problem])).any():
+            # A vast number over one that has overflowed is 0, and only ranges see that this means nothing.
+            points = boxes._replace(lo=middles, hi=middles).pick(leads)
+            found.risk[np.flatnonzero(leads)[estimate(self.runner, points, points.lo).base == np.inf]] = np.nan
         bound[np.isnan(found.risk) & (is_far | is_tiny)] = np.inf
         self._try(boxes.problem, middles, found.risk, bound)
         shortfalls = self.risk[boxes.problem] - [boxes.bound, bound]

@@ -37,14 +37,16 @@ class Budget:
         """Which problems may go on, given the open boxes, the best risks and the gaps that are aimed at."""
         bound = risk.copy()
         np.minimum.at(bound, boxes.problem, boxes.bound)
-        self.history.append(np.array([self.spent, bound]))
+        # If cuts never closed a box, half of all boxes would be open.
+        share = np.bincount(boxes.problem, boxes.bound < (risk - margin)[boxes.problem], len(risk)) / self.spent
+        self.history.append(np.array([self.spent, bound, share]))
         if (due := self.spent >= self.patience).any():
-            spent, bounds = np.stack(self.history, axis=1)
-            before = bounds[np.maximum((4 * spent <= self.spent).sum(axis=0) - 1, 0), np.arange(len(risk))]
+            spent, *records = np.stack(self.history, axis=1)
+            then = np.maximum((4 * spent <= self.spent).sum(axis=0) - 1, 0), np.arange(len(risk))
+            old_bound, old_share = (record[then] for record in records)
             # A gap of a million spreads will not close, however fast it shrinks.
-            stuck = ~(bound - before > 0.1 * (risk - bound)) | ((risk - bound > 1e12 * margin) & (margin > 0))
-            # If cuts never closed a box, half of all boxes would be open. A search that closes many gets longer.
-            opened = np.bincount(boxes.problem, boxes.bound < (risk - margin)[boxes.problem], len(risk))
-            is_closing = (opened < 0.3 * self.spent) & (self.spent < self.patience + _GRACE)
+            stuck = ~(bound - old_bound > 0.1 * (risk - bound)) | ((risk - bound > 1e12 * margin) & (margin > 0))
+            # Far tails keep the bound down to the last, so a search goes on while it closes ever more of its boxes.
+            is_closing = (share < 0.3) & ((self.spent < self.patience + _GRACE) | (share < 0.95 * old_share))
             self.most[due & stuck & ~is_closing] = 0
         return self.spent < self.most

@@ -56,7 +56,7 @@ def refuse_pole(objective: Objective, actions: Array, risks: Array) -> None:
 def refuse_endless_descent(
     objective: Objective, actions: Array, risks: Array, boxes: Boxes, feasible: FeasibleSet | None
 ) -> None:
-    """Raise Unbounded if the risk is as low as `risks`, and still moving, far out in one of `boxes`."""
+    """Raise Unbounded if the risk is as low as `risks`, and still falling, far out in one of `boxes`."""
     loss = objective.traced
     if loss.graph.action_ops & WAVES:
         return  # A risk that repeats comes back to its least value, and is still moving there.
@@ -75,5 +75,5 @@ def refuse_endless_descent(
         inputs = loss.inputs(problem.states, problem.params) | {ACTION: probe}
         _, *slopes = evaluate(with_slopes(loss.graph, loss.shape), inputs, 2, _UNSATURATED)
         along = sum(slope * sign for slope, sign in zip(slopes, outward[box]) if sign) + np.zeros((1, problem.count))
-        if np.abs(problem.mean(along)) > 1e-9 * problem.mean(np.abs(along)):
+        if -problem.mean(along) > 1e-9 * problem.mean(np.abs(along)):
             raise no_minimum(np.where(outward[box] != 0, outward[box] * np.inf, near).reshape(loss.shape))
