@@ -333,3 +333,11 @@ def test_an_average_over_the_heavy_tail_of_a_prior():
     vector = ds.Problem(lambda a, theta: np.sum((a - theta) ** 2), normal, ds.Reals(2))
     with pytest.raises(ds.DecisionError, match="infinite"):
         vector.evsi(stats.multivariate_t([0, 0], df=1))
+
+
+@pytest.mark.parametrize(("prior", "y"), [(stats.poisson(3), 2000), (stats.binom(5000, 0.5), -2000)])
+def test_data_beyond_all_of_a_counts_prior_are_refused(prior, y):
+    problem = ds.Problem(ds.losses.squared, lambda theta: stats.norm(theta, 3))
+    for call in (problem.bayes_rule(prior), lambda y: problem.posterior(prior, y)):
+        with pytest.raises(ds.DecisionError, match="log_weights"):
+            call(y)

@@ -305,3 +305,10 @@ def test_a_narrow_window_in_two_numbers():
     problem = ds.Problem(lambda a, _: 1.0 * a, lambda t: (normal(t), normal(t)), [0, 1])
     chance = np.ptp(stats.norm(0, 2**0.5).cdf([0.25, 0.35]))
     assert problem.risk(lambda y: 1 * (abs(y[0] - y[1] - 0.3) < 0.05), 0.0) == pytest.approx(chance, rel=1e-6)
+
+
+@pytest.mark.parametrize("power", [2.5, 3.5])
+def test_counts_with_a_power_tail(power):
+    problem, mass = ds.Problem(lambda a, theta: a**2, stats.zipf), stats.zipf(power).pmf([1, 2])
+    risk, error = problem.risk(lambda y: min(y, 3), power, return_error=True)
+    assert abs(risk - (9 - mass @ [8, 5])) <= 4 * error + 1e-12 < 1e-3

@@ -17,7 +17,7 @@ from decisolve.display.text import Summary, brief
 from decisolve.errors import DecisionError
 from decisolve.posteriors.batch import Batch
 from decisolve.rules.bayes.averages import bayes_risk
-from decisolve.rules.bayes.priors import Prior
+from decisolve.rules.bayes.priors import Atoms, Prior
 from decisolve.rules.model.choices import Choice, Mix, Policy
 from decisolve.rules.model.functions import FunctionPolicy
 from decisolve.rules.model.laws import check_possible
@@ -156,7 +156,9 @@ class Rule(Result):
         points, shape = self._sampling.layout.flatten(y)
         if not len(points):
             return Choice.pure(np.zeros((0, *self._scorer.space.shape))), shape
-        check_possible(self._sampling.at(self._thetas), points)
+        check_possible(laws := self._sampling.at(self._thetas), points)
+        if isinstance(self._prior, Atoms):
+            self._prior.check_covers(laws, points)
         return self._policy(points), shape
 
     def _present(self, actions: Array, shape: tuple[int, ...]) -> Any:

@@ -64,6 +64,8 @@ class Classic(Distribution):
         function = getattr(self._family, "logpmf" if self.discrete and method == "log_density" else _CLASSIC[method])
         if self._family.name == "beta" and method == "quantile":
             function = _beta_quantile
+        if self._family.name in _POWER_TAILS and method != "log_density":
+            function = partial(_from_power_tail, _POWER_TAILS[self._family.name], method)
         if self._family.name in ("invgauss", "wald") and method.endswith("quantile"):
             # Further out their search gives up, with a warning.
             points = np.where(points > 0, np.maximum(points, 1e-30), points)
@@ -114,6 +116,29 @@ def _poisson_quantile(usual: Any, sign: int, p: Array, mu: Array, loc: Any = 0.0
     z = sign * scipy.special.ndtri(p)
     series = loc + np.ceil(mu + np.sqrt(mu) * z + (z**2 - 1) / 6 - 0.5)
     return np.where((mu > 1e9) & np.isfinite(z), series, usual(p, mu, loc=loc))
+
+
+# P(X > k) for whole k from 0. SciPy adds these up term by term, or searches for each quantile alone and gives up.
+_POWER_TAILS = {
+    "zipf": lambda k, a: scipy.special.zeta(a, k + 1) / scipy.special.zeta(a),
+    "yulesimon": lambda k, alpha: alpha * scipy.special.beta(k + 1, alpha),
+}
+
+
+def _from_power_tail(tail: Any, method: str, x: Array, loc: Any = 0.0, **shapes: Any) -> Array:
+    x, shape = np.broadcast_arrays(x, *shapes.values(), loc)[:2]
+    if method in ("cdf", "sf"):
+        above = np.where(x == np.inf, 0.0, tail(np.floor(x - loc).clip(0), shape))
+        return above if method == "sf" else 1 - above
+    level, shape = (x if method == "upper_quantile" else 1 - x).ravel(), shape.ravel()
+    low, high, rows = np.zeros(x.size), np.full(x.size, np.inf), np.flatnonzero(level > 0)
+    while len(rows):
+        middle = np.minimum(2 * low[rows] + 1, np.floor(low[rows] / 2 + high[rows] / 2))
+        is_inside = (low[rows] < middle) & (middle < high[rows])
+        rows, middle = rows[is_inside], middle[is_inside]
+        reached = tail(middle, shape[rows]) <= level[rows]
+        low[rows[~reached]], high[rows[reached]] = middle[~reached], middle[reached]
+    return loc + high.reshape(x.shape)
 
 
 def _beta_quantile(p: Array, a: Array, b: Array, loc: Any = 0.0, scale: Any = 1.0) -> Array:

@@ -40,7 +40,8 @@ class Atoms:
 
     If they were `drawn` to stand in for a distribution, each of `SCRAMBLINGS` equal runs of them does so too.
     The distribution itself is `joint`, where it can be followed to any theta. If they are the rising values of a
-    count, and its tail is `cut` off, an average over them may diverge.
+    count, and its tail is `cut` off, an average over them may diverge. `false_ends` are the rows, 0 or -1, beyond
+    which it has values that were too unlikely to keep.
     """
 
     thetas: Thetas
@@ -48,6 +49,7 @@ class Atoms:
     drawn: bool = False
     joint: Joint | None = None
     cut: bool = False
+    false_ends: tuple[int, ...] = ()
 
     @staticmethod
     def of(thetas: Thetas, weights: Array, least: float = 0.0) -> Atoms:
@@ -85,7 +87,19 @@ class Atoms:
             raise Impossible(point[0])
         elif self.drawn:
             check_resolved(weights)
+        self.check_covers(laws, point)
         return thetas, weights[0]
+
+    def check_covers(self, laws: Laws, points: Array) -> None:
+        """Refuse data that push the posterior of a count against an end at which the prior was cut off."""
+        if not (ends := list(self.false_ends)):
+            return
+        if (self.map_posteriors(laws, points, lambda _, weights: weights[:, ends].max(axis=1)) > 1e-6).any():
+            first, last = self.thetas.array[[0, -1]]
+            raise DecisionError(
+                f"These data put theta outside {first} to {last}, beyond which the prior is too small to follow. "
+                "Check the data, or give the prior as ds.Draws(values, log_weights=...) on values that cover them."
+            )
 
     def map_posteriors(self, laws: Laws, points: Array, function: Callable[[Array, Array], Array]) -> Array:
         """`function(points, posteriors)`, taken a block of points at a time and joined along its last axis."""
@@ -244,4 +258,5 @@ def read_prior(prior: Any) -> Prior:
     values = factor.values(depth)
     whole = not (values % 1).any()
     atoms = Atoms.of(Thetas(values[:, 0].astype(int if whole else float)), np.exp(factor.log_likelihood(values)[:, 0]))
-    return replace(atoms, cut=bool(given.upper[0] == np.inf))
+    ends = tuple(row for row, end in ((0, given.lower[0]), (-1, given.upper[0])) if atoms.thetas.array[row] != end)
+    return replace(atoms, cut=bool(given.upper[0] == np.inf), false_ends=ends)

@@ -120,17 +120,21 @@ class RiskCurve:
         return None if np.isnan(risks).any() else risks
 
     def _summed(self, laws: Laws, policy: Policy, thetas: Thetas) -> tuple[Array, Array]:
-        risks, errors = self._summed_to(_DEPTHS[0], laws, policy, thetas), np.zeros(len(thetas))
+        points = lambda depth: math.prod(factor.count_values(depth)[0] for factor in laws.expanded)
+        first = _DEPTHS[0] if points(_DEPTHS[0]) <= 4 * MAX_POINTS else TABLE_DEPTH
+        risks, errors = self._summed_to(first, laws, policy, thetas), np.zeros(len(thetas))
         if all(factor.count_values(_DEPTHS[0]) == factor.count_values(_DEPTHS[1]) for factor in laws.factors):
             return risks, errors
         # A loss that grows fast enough makes the far tail count. Where it does, it does so at the extreme thetas.
         rows = np.union1d(thetas.spread_out(3), risks.argmax())
         to = lambda depth: self._summed_to(depth, laws.rows(rows), policy, thetas[rows])
         for depth in _DEPTHS[1:] if cost_of(policy) <= _COSTLY else ():
-            if math.prod(factor.count_values(depth)[0] for factor in laws.expanded) > MAX_POINTS:
-                # A power tail is too long to sum. Where it still matters, it is sampled.
-                if depth == _DEPTHS[1] and not np.allclose(to(TABLE_DEPTH), risks[rows], rtol=1e-2, atol=1e-15):
-                    return self._sampled(laws, policy, thetas)
+            if points(depth) > MAX_POINTS:
+                # A power tail is too long to sum. Its last stretch sizes the error; if that is large, it is sampled.
+                if depth == _DEPTHS[1] and not np.allclose(to(0.7 * first), risks[rows], rtol=1e-12, atol=0):
+                    errors = np.abs(risks - self._summed_to(0.7 * first, laws, policy, thetas))
+                    if not (errors <= 1e-2 * np.abs(risks) + 1e-15).all():
+                        return self._sampled(laws, policy, thetas)
                 break
             if np.allclose(to(depth), risks[rows], rtol=1e-12, atol=0):
                 break
