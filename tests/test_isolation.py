@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import stats
 
 import decisolve as ds
 
@@ -114,3 +115,12 @@ def test_a_batch_is_solved_while_the_user_has_turned_jit_off():
     draws = np.random.default_rng(1).normal(size=(200, 1000))
     with jax.disable_jit():
         assert ds.bayes_action(ds.losses.squared, ds.Draws(draws, batch=0)).action == pytest.approx(draws.mean(axis=1))
+
+
+def test_tails_may_underflow_while_the_user_has_numpy_raise():
+    coin = ds.Problem(ds.losses.squared, lambda p: stats.binom(100, p))
+    with np.errstate(all="raise"):
+        assert ds.bayes_action(ds.losses.absolute, stats.norm(3)).action == pytest.approx(3)
+        assert ds.credible_set(stats.norm(), 0.95).intervals.max() == pytest.approx(1.959964)
+        assert coin.minimax(ds.Reals(lower=0, upper=1)).risk == pytest.approx(1 / (4 * 11**2))
+        assert coin.bayes_rule(stats.beta(2, 2))(30) == pytest.approx(32 / 104)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from decisolve.arrays import Array, Params, leaves
+from decisolve.calls import public_call
 from decisolve.decisions.decision import Decision
 from decisolve.decisions.integration.integrated import solve_integrated
 from decisolve.decisions.monte_carlo.standard_errors import action_error, option_errors, risk_error
@@ -18,10 +19,8 @@ from decisolve.errors import DecisionError
 from decisolve.losses.loss import Loss
 from decisolve.losses.reading import agrees
 from decisolve.posteriors.atoms import Atoms
-from decisolve.posteriors.batch import Batch
 from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.reading import as_posterior
-from decisolve.progress import progress
 from decisolve.solvers.failures import UndefinedLoss
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.route import solve
@@ -32,7 +31,7 @@ from decisolve.spaces import Reals, Region, as_space
 _KEPT_NUMBERS = 2**17
 
 
-@progress("Solving")
+@public_call("Solving")
 def bayes_action(
     loss: Callable[..., Any],
     posterior: Any,
@@ -63,19 +62,19 @@ def bayes_action(
     """
     if not isinstance(tol, numbers.Real) or not 0 < float(tol) < 1:
         raise DecisionError(f"tol must be a number between 0 and 1, such as 1e-6, but got {tol!r}.")
-    problems, batch, _ = Problems.line_up(as_posterior(posterior), as_space(actions), params)
+    problems, _ = Problems.line_up(as_posterior(posterior), as_space(actions), params)
     if isinstance(problems.posterior, Distribution):
-        return _on_distributions(loss, problems, batch, tol)
-    return _on_draws(loss, problems, batch, tol)
+        return _on_distributions(loss, problems, tol)
+    return _on_draws(loss, problems, tol)
 
 
-def _on_distributions(function: Callable[..., Any], problems: Problems, batch: Batch, tol: float) -> Decision:
+def _on_distributions(function: Callable[..., Any], problems: Problems, tol: float) -> Decision:
     def work(distribution: Distribution, params: Params, block: slice) -> tuple[Solution, Array]:
         solution, error = solve_integrated(function, distribution, params, problems.region.rows(block), tol)
         return solution, solution.certified(tol, error)
 
     solutions, certified = zip(*problems.over_distributions(work))
-    return Decision.of(Solution.join(list(solutions)), np.concatenate(certified), problems.region.space, batch)
+    return Decision.of(Solution.join(list(solutions)), np.concatenate(certified), problems.region.space, problems.batch)
 
 
 def solve_on_draws(function: Callable[..., Any], whole: Problems, tol: float) -> tuple[Loss, Problems, Solution]:
@@ -97,7 +96,7 @@ def solve_on_draws(function: Callable[..., Any], whole: Problems, tol: float) ->
     return loss, problems, solution
 
 
-def _on_draws(function: Callable[..., Any], problems: Problems, batch: Batch, tol: float) -> Decision:
+def _on_draws(function: Callable[..., Any], problems: Problems, tol: float) -> Decision:
     space = problems.region.space
     loss, problems, solution = solve_on_draws(function, problems, tol)
     if reason := getattr(loss, "reason", ""):
@@ -105,7 +104,7 @@ def _on_draws(function: Callable[..., Any], problems: Problems, batch: Batch, to
     kept = _with_own_draws(problems)
     error = partial(_monte_carlo_error, loss, kept, solution)
     return Decision.of(
-        solution, solution.certified(tol), space, batch, error, travels=loss.traced and kept is not problems
+        solution, solution.certified(tol), space, problems.batch, error, travels=loss.traced and kept is not problems
     )
 
 
@@ -130,6 +129,7 @@ def _with_own_draws(problems: Problems) -> Problems:
     return replace(problems, posterior=replace(sample, arrays=dict(zip(sample.arrays, arrays)), weights=weights))
 
 
+@public_call("Monte Carlo error")
 def _monte_carlo_error(loss: Loss, problems: Problems, solution: Solution, name: str) -> Array:
     chains = problems.sample.chains
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from decisolve.arrays import Array, Params, States, leaves, map_states
 from decisolve.blocks import map_blocks
+from decisolve.calls import public_call
 from decisolve.decisions.bayes_action import solve_on_draws
 from decisolve.decisions.integration.integrated import solve_integrated
 from decisolve.decisions.integration.true_risk import TrueRisk
@@ -17,7 +18,6 @@ from decisolve.losses.loss import Loss
 from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.distributions.quadrature import integrate
 from decisolve.posteriors.reading import as_posterior
-from decisolve.progress import progress
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.route import solve
 from decisolve.solvers.solution import Solution
@@ -29,7 +29,7 @@ TOLERANCE = 1e-6
 STATE_COST = 2**6
 
 
-@progress("Solving")
+@public_call("Solving")
 def evpi(
     loss: Callable[..., Any],
     posterior: Any,
@@ -51,17 +51,17 @@ def evpi(
         >>> evpi(lambda option, x: -x if option == "launch" else 0, [-2, 1, 4, 5], ["launch", "wait"])
         0.5
     """
-    problems, batch, _ = Problems.line_up(as_posterior(posterior), as_space(actions), params)
+    problems, _ = Problems.line_up(as_posterior(posterior), as_space(actions), params)
     if isinstance(problems.posterior, Distribution):
         work = lambda distribution, own, block: _integrated_regret(loss, distribution, own, problems.region.rows(block))
-        return batch.wrap(np.concatenate(problems.over_distributions(work)))
+        return problems.batch.wrap(np.concatenate(problems.over_distributions(work)))
     read, problems, solution = solve_on_draws(loss, problems, TOLERANCE)
     # A difference of two risks serves unless a large common cost has taken its digits. Regrets are then summed instead.
     if solution.informed_risk is not None:
         value = solution.risk - solution.informed_risk
         if (value > 1e-5 * solution.spread).all():
-            return batch.wrap(value)
-    return batch.wrap(problems.over_draws(read, _mean_regret, solution))
+            return problems.batch.wrap(value)
+    return problems.batch.wrap(problems.over_draws(read, _mean_regret, solution))
 
 
 def _mean_regret(objective: Objective, region: Region, solution: Solution) -> Array:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from decisolve.arrays import Array
+from decisolve.calls import public_call
 from decisolve.decisions.integration.integrated import integrated_risk
 from decisolve.decisions.problems import Problems
 from decisolve.errors import DecisionError
@@ -15,11 +16,10 @@ from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.labels import is_instance
 from decisolve.posteriors.reading import as_posterior
 from decisolve.posteriors.sample import Sample
-from decisolve.progress import progress
 from decisolve.spaces import Finite, Integers, Reals, Space
 
 
-@progress("Solving")
+@public_call("Solving")
 def posterior_risk(
     loss: Callable[..., Any], posterior: Any, action: Any, *, params: Mapping[str, Any] | None = None
 ) -> Any:
@@ -41,21 +41,21 @@ def posterior_risk(
     """
     posterior = as_posterior(posterior)
     action = _as_action(action)
-    batch = Problems.line_up(posterior, Reals(), params)[1]
+    batch = Problems.line_up(posterior, Reals(), params)[0].batch
     if _is_one_a_problem(action, batch):
         space, entries = _entries(action, batch)
     else:
         shared = np.asarray(action) if hasattr(action, "to_numpy") and np.asarray(action).dtype.kind == "f" else action
         space, entries = Finite([shared]), {"action": 0}
-    problems, batch, values = Problems.line_up(posterior, space, params, entries)
+    problems, values = Problems.line_up(posterior, space, params, entries)
     actions = np.stack(list(values.values()), axis=-1).reshape(-1, *space.shape).astype(np.float64)
     risks = np.concatenate(block_risks(loss, problems, actions))
     for row in np.flatnonzero(np.isnan(risks))[:1]:
-        place = f" of {batch.describe(row)}" if batch.shape else ""
+        place = f" of {problems.batch.describe(row)}" if problems.batch.shape else ""
         raise DecisionError(
             f"The loss is NaN at this action for some draw{place}. Look for a log, root or ratio outside its domain."
         )
-    return batch.wrap(risks)
+    return problems.batch.wrap(risks)
 
 
 def block_risks(function: Callable[..., Any], problems: Problems, actions: Array) -> list[Array]:

@@ -49,8 +49,8 @@ class Problems:
     @staticmethod
     def line_up(
         posterior: Sample | Distribution, space: Space, params: Any, extra: Mapping[str, Any] | None = None
-    ) -> tuple[Problems, Batch, dict[str, Array]]:
-        """Also returns the batch of the results, and the values in `extra` with one entry a problem."""
+    ) -> tuple[Problems, dict[str, Array]]:
+        """Also returns the values in `extra` with one entry a problem."""
         params = {} if params is None else params
         if not hasattr(params, "keys") or not all(isinstance(name, str) for name in params.keys()):  # noqa: SIM118
             raise DecisionError("params must map keywords of the loss to values, as in params={'cost': [1.0, 2.0]}.")
@@ -60,7 +60,7 @@ class Problems:
         batch, rows, values = align(posterior.batch, given)
         region = Region.of(space, batch.size, {name: values.pop(name) for name in bounds})
         own = {name: values.pop(label) for label, name in named.items()}
-        return Problems(posterior, rows, own, region, batch), batch, values
+        return Problems(posterior, rows, own, region, batch), values
 
     @property
     def sample(self) -> Sample:

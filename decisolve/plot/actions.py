@@ -49,7 +49,7 @@ def expected_loss(
         The axes.
     """
     space = as_space(actions)
-    if shape := Problems.line_up(as_posterior(posterior), space, params)[1].shape:
+    if shape := Problems.line_up(as_posterior(posterior), space, params)[0].batch.shape:
         raise DecisionError(f"A picture shows one problem, but got a batch of shape {shape}. Select one of them.")
     if dimensions(space) not in _POINTS:
         raise DecisionError(

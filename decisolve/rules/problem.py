@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from decisolve.calls import public_call
 from decisolve.errors import DecisionError
 from decisolve.posteriors.draws import Draws
-from decisolve.progress import progress
 from decisolve.rules.bayes import averages
 from decisolve.rules.bayes.priors import Atoms, Posterior, read_prior
 from decisolve.rules.games.admissibility import Inquiry
@@ -69,6 +69,7 @@ class Problem:
         names = [getattr(function, "__name__", "...") for function in (self.loss, self.sampling)]
         return f"Problem({', '.join(names)}, {self.actions!r}{'' if self.n is None else f', n={self.n}'})"
 
+    @public_call("Posterior")
     def posterior(self, prior: Any, y: Any) -> Any:
         """The posterior of theta given one y: a density for a continuous prior, and otherwise weighted `Draws`."""
         belief = read_prior(prior)
@@ -89,7 +90,7 @@ class Problem:
             return Posterior(belief.posteriors(sampling, reach, points))
         return Posterior(belief.posteriors(summary, belief.reach(summary), summary.values(points)))
 
-    @progress("Risk")
+    @public_call("Risk")
     def risk(self, rule: Any, thetas: Any, *, criterion: str = "risk", return_error: bool = False) -> Any:
         """The frequentist risk R(theta, rule): the expected loss over the data, at each theta.
 
@@ -113,7 +114,7 @@ class Problem:
         pair = (float(values[0] - offsets[0]), float(errors[0])) if is_one_theta(thetas) else (values - offsets, errors)
         return pair if return_error else pair[0]
 
-    @progress("Worst case")
+    @public_call("Worst case")
     def worst_case(self, rule: Any, thetas: Any, *, criterion: str = "risk") -> WorstCase:
         """The largest risk or regret of a rule over an array or a bounded range of thetas, and where it is."""
         domain = read_thetas(thetas)
@@ -126,7 +127,7 @@ class Problem:
         place, height = worst_on_range(curve, offset, domain)
         return WorstCase(height, place.one(0), searched=True)
 
-    @progress("Bayes risk")
+    @public_call("Bayes risk")
     def bayes_risk(self, rule: Any, prior: Any, *, return_error: bool = False) -> Any:
         """The risk of a rule averaged over a prior; with `return_error`, that and its estimated error."""
         belief = read_prior(prior)
@@ -134,6 +135,7 @@ class Problem:
         pair = averages.bayes_risk(curve.scorer, curve.model, curve.policy, belief)
         return pair if return_error else pair[0]
 
+    @public_call("Bayes rule")
     def bayes_rule(self, prior: Any) -> Rule:
         """The rule that takes the Bayes action of the posterior at each y. Its `.bayes_risk` is the least of any."""
         belief = read_prior(prior)
@@ -141,14 +143,14 @@ class Problem:
         thetas = belief.thetas if isinstance(belief, Atoms) else belief.reach(sampling)
         return Rule(scorer, sampling, averages.bayes_rule(scorer, sampling, belief), belief, thetas, "Bayes")
 
-    @progress("Value of the data")
+    @public_call("Value of the data")
     def evsi(self, prior: Any, *, return_error: bool = False) -> Any:
         """The expected value of the data: the least risk without them, less the least Bayes risk with them."""
         belief = read_prior(prior)
         pair = averages.evsi(*self._read(belief.thetas), belief)
         return pair if return_error else pair[0]
 
-    @progress("Minimax")
+    @public_call("Minimax")
     def minimax(self, thetas: Any, *, criterion: str = "risk", tol: float = 1e-8) -> Minimax:
         """The rule whose worst risk or regret is least, with a lower bound and a least favourable prior.
 
@@ -187,7 +189,7 @@ class Problem:
             method="Newton's method on the prior" if play.smooth else "linear programs over mixed rules",
         )
 
-    @progress("Admissibility")
+    @public_call("Admissibility")
     def admissibility(self, rule: Any, thetas: Any) -> Admissibility:
         """Whether some other rule is at least as good at each of `thetas` and better at one, with the evidence."""
         domain = read_thetas(thetas)

@@ -10,6 +10,7 @@ import cloudpickle
 import numpy as np
 
 from decisolve.arrays import Array
+from decisolve.calls import public_call
 from decisolve.decisions.decision import as_given
 from decisolve.display.result import Result
 from decisolve.display.table import Table, as_objects
@@ -95,6 +96,7 @@ class Rule(Result):
         return choice.shares(self._actions).reshape(*shape, len(self._actions))
 
     @cached_property
+    @public_call("Bayes risk")
     def bayes_risk(self) -> float:
         """The risk averaged over the rule's own prior, which for a minimax rule is the least favourable one."""
         if self._prior is None:
@@ -152,6 +154,7 @@ class Rule(Result):
             return self._lookup.options
         return self._scorer.options
 
+    @public_call("Solving")
     def _choose(self, y: Any) -> tuple[Choice, tuple[int, ...]]:
         points, shape = self._sampling.layout.flatten(y)
         if not len(points):

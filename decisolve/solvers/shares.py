@@ -12,7 +12,8 @@ import numpy as np
 
 from decisolve.constraints.feasible import Budgeted
 from decisolve.errors import DecisionError
-from decisolve.losses.graph import ACTION, CACHE_SIZE, CONSTANT, Builder, Graph
+from decisolve.losses.builder import Builder
+from decisolve.losses.graph import ACTION, CACHE_SIZE, CONSTANT, Graph
 from decisolve.losses.loss import TracedLoss
 from decisolve.solvers.black_box.global_search import search_globally
 from decisolve.solvers.branching.branch_and_bound import MAX_DIMENSIONS, branch_and_bound

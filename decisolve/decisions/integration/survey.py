@@ -11,7 +11,8 @@ from decisolve.arrays import Array
 from decisolve.decisions.integration.true_risk import TrueRisk
 from decisolve.losses.analysis.ranges import Range, step_ranges
 from decisolve.losses.analysis.switches import switches
-from decisolve.losses.graph import ACTION, CACHE_SIZE, STATE, Graph, subgraph
+from decisolve.losses.builder import subgraph
+from decisolve.losses.graph import ACTION, CACHE_SIZE, STATE, Graph
 from decisolve.losses.loss import TracedLoss
 from decisolve.losses.slopes import with_slopes
 from decisolve.posteriors.distributions.mesh import NEGLIGIBLE_MASS, Mesh

@@ -14,7 +14,8 @@ import numpy as np
 
 from decisolve.arrays import Array, take_rows
 from decisolve.decisions.integration.true_risk import TrueRisk
-from decisolve.losses.graph import CACHE_SIZE, STATE, Builder, Graph
+from decisolve.losses.builder import Builder
+from decisolve.losses.graph import CACHE_SIZE, STATE, Graph
 from decisolve.losses.loss import TracedLoss, state_key
 from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.distributions.landmarks import find_landmarks

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from decisolve.arrays import Array, States, leaves
+from decisolve.calls import public_call
 from decisolve.decisions.sets import distribution_sets
 from decisolve.decisions.sets.credible import CredibleInterval, CredibleSet
 from decisolve.decisions.sets.sample_intervals import intervals_of_draws
@@ -22,6 +23,7 @@ from decisolve.posteriors.streaming import map_draws
 KINDS = ("shortest", "equal_tailed")
 
 
+@public_call("Solving")
 def posterior_mode(posterior: Any) -> Any:
     """The likeliest value of a univariate posterior.
 
@@ -39,6 +41,7 @@ def posterior_mode(posterior: Any) -> Any:
     return posterior.batch.wrap(_over_blocks(_modes, posterior)[0])
 
 
+@public_call("Solving")
 def credible_interval(posterior: Any, mass: float = 0.95, *, kind: str = "shortest") -> CredibleInterval:
     """An interval that holds at least `mass` of a univariate posterior.
 
@@ -66,6 +69,7 @@ def credible_interval(posterior: Any, mass: float = 0.95, *, kind: str = "shorte
     return CredibleInterval(lower, upper, held, level, kind, posterior.batch)
 
 
+@public_call("Solving")
 def credible_set(posterior: Any, mass: float = 0.95) -> CredibleSet:
     """The smallest set that holds at least `mass` of a univariate posterior: where its density is highest.
 

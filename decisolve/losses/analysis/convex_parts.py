@@ -12,8 +12,9 @@ import numpy as np
 from decisolve.arrays import Array
 from decisolve.losses.analysis.ranges import Range, step_ranges
 from decisolve.losses.analysis.switches import degrees, is_polynomial, offsets_to_switches, switches
+from decisolve.losses.builder import Builder, subgraph
 from decisolve.losses.evaluation import Inputs, evaluate
-from decisolve.losses.graph import ACTION, CACHE_SIZE, Builder, Graph, subgraph
+from decisolve.losses.graph import ACTION, CACHE_SIZE, Graph
 from decisolve.losses.primitives import COMPARISONS, STAIRS
 from decisolve.losses.slopes import differentiate, with_slopes
 

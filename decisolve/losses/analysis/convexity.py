@@ -13,8 +13,9 @@ from decisolve.arrays import Array
 from decisolve.losses.analysis.convex_parts import UNKNOWN, as_curve, is_squared_norm, prove_curve, prove_quadratic
 from decisolve.losses.analysis.ranges import Range, step_ranges
 from decisolve.losses.analysis.switches import is_polynomial
+from decisolve.losses.builder import Builder, subgraph
 from decisolve.losses.evaluation import Inputs, evaluate, with_batch_axes
-from decisolve.losses.graph import ACTION, CACHE_SIZE, STATE, Builder, Graph, Step, Untraceable, subgraph
+from decisolve.losses.graph import ACTION, CACHE_SIZE, STATE, Graph, Step, Untraceable
 from decisolve.losses.primitives import CONCAVE, CONVEX, CURVES, Curve
 
 INF = np.inf

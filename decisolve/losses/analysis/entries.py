@@ -9,7 +9,8 @@ from functools import lru_cache, partial, reduce
 import numpy as np
 
 from decisolve.losses.analysis.separability import entry_spans
-from decisolve.losses.graph import ACTION, CACHE_SIZE, CONSTANT, PARAM, STATE, Builder, Graph, state_key, subgraph
+from decisolve.losses.builder import Builder, subgraph
+from decisolve.losses.graph import ACTION, CACHE_SIZE, CONSTANT, PARAM, STATE, Graph, state_key
 
 # One number of a step: the step, and a place in its shape.
 Element = tuple[int, tuple[int, ...]]

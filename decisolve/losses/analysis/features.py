@@ -2,7 +2,8 @@
 
 from functools import lru_cache
 
-from decisolve.losses.graph import CACHE_SIZE, Builder, Graph, state_key, subgraph
+from decisolve.losses.builder import Builder, subgraph
+from decisolve.losses.graph import CACHE_SIZE, Graph, state_key
 
 
 @lru_cache(CACHE_SIZE)

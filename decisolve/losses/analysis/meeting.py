@@ -3,7 +3,8 @@
 from functools import lru_cache
 
 from decisolve.losses.analysis.switches import is_polynomial
-from decisolve.losses.graph import ACTION, CACHE_SIZE, STATE, Builder, Graph
+from decisolve.losses.builder import Builder
+from decisolve.losses.graph import ACTION, CACHE_SIZE, STATE, Graph
 from decisolve.losses.primitives import COMPARISONS
 from decisolve.losses.slopes import with_slopes
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from decisolve.arrays import Array
 from decisolve.losses.analysis.switches import degrees, switches
+from decisolve.losses.builder import subgraph
 from decisolve.losses.evaluation import Inputs, evaluate
-from decisolve.losses.graph import ACTION, CACHE_SIZE, Graph, subgraph
+from decisolve.losses.graph import ACTION, CACHE_SIZE, Graph
 from decisolve.losses.primitives import COMPARISONS, KINKS, STAIRS
 from decisolve.losses.slopes import with_derivatives
 

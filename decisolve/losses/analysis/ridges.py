@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from decisolve.losses.builder import subgraph
 from decisolve.losses.evaluation import Inputs, evaluate
-from decisolve.losses.graph import Graph, Step, subgraph
+from decisolve.losses.graph import Graph, Step
 from decisolve.losses.primitives import CURVES, JUMPS, KINKS
 
 

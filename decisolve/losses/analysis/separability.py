@@ -6,7 +6,8 @@ from functools import lru_cache
 import numpy as np
 
 from decisolve.arrays import Array
-from decisolve.losses.graph import ACTION, CACHE_SIZE, Builder, Graph, Step
+from decisolve.losses.builder import Builder
+from decisolve.losses.graph import ACTION, CACHE_SIZE, Graph, Step
 from decisolve.losses.primitives import COMPARISONS, KINKS
 
 # The input that multiplies each entry's part of the loss.

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from decisolve.losses.graph import CACHE_SIZE, Builder, Graph
+from decisolve.losses.builder import Builder
+from decisolve.losses.graph import CACHE_SIZE, Graph
 from decisolve.losses.primitives import COMPARISONS, JUMPS, KINKS, STAIRS
 
 _SMOOTH_STEPS = frozenset({"logistic", "tanh", "erf", "erfc"})

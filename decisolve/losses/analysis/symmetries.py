@@ -7,8 +7,9 @@ import numpy as np
 
 from decisolve.losses.analysis.separability import entry_spans
 from decisolve.losses.analysis.switches import is_polynomial
+from decisolve.losses.builder import subgraph
 from decisolve.losses.evaluation import evaluate
-from decisolve.losses.graph import CONSTANT, subgraph
+from decisolve.losses.graph import CONSTANT
 from decisolve.losses.loss import TracedLoss
 from decisolve.losses.slopes import differentiate
 

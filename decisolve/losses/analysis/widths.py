@@ -8,8 +8,9 @@ import numpy as np
 
 from decisolve.arrays import Params
 from decisolve.losses.analysis.switches import is_polynomial
+from decisolve.losses.builder import Builder, subgraph
 from decisolve.losses.evaluation import evaluate
-from decisolve.losses.graph import ACTION, Builder, Graph, subgraph
+from decisolve.losses.graph import ACTION, Graph
 from decisolve.losses.loss import TracedLoss
 from decisolve.losses.primitives import CURVES
 from decisolve.losses.slopes import with_slopes

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from decisolve.errors import DecisionError
-from decisolve.losses.graph import Builder, Untraceable
+from decisolve.losses.builder import Builder
+from decisolve.losses.graph import Untraceable
 
 # Each NumPy function or ufunc, written in terms of symbols. The rule under None is handed any other.
 RULES: dict[Any, Callable[..., Any]] = {}

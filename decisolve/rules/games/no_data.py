@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from decisolve.arrays import Array, map_states
+from decisolve.calls import public_call
 from decisolve.decisions.decision import Decision
 from decisolve.errors import Unbounded
-from decisolve.losses.graph import ACTION, Builder
+from decisolve.losses.builder import Builder
+from decisolve.losses.graph import ACTION
 from decisolve.losses.loss import Loss, TracedLoss, named_states, table_shape
 from decisolve.posteriors.batch import Batch
-from decisolve.progress import progress
 from decisolve.rules.model.scoring import REALS, Scorer, as_single_space, checked
 from decisolve.rules.model.thetas import Box, Thetas, grid_of, read_thetas
 from decisolve.rules.risk.search import peaks
@@ -30,7 +31,7 @@ _TOL = 1e-6
 _POLISH = 1e-10
 
 
-@progress("Minimax")
+@public_call("Minimax")
 def minimax_action(loss: Callable[..., Any], thetas: Any, actions: Any = REALS, *, criterion: str = "risk") -> Decision:
     """The action whose worst loss is least.
 

@@ -15,7 +15,8 @@ from decisolve.arrays import Array
 from decisolve.blocks import map_blocks
 from decisolve.losses.analysis.ranges import Range, either, step_ranges
 from decisolve.losses.analysis.switches import degrees
-from decisolve.losses.graph import ACTION, Graph, subgraph
+from decisolve.losses.builder import subgraph
+from decisolve.losses.graph import ACTION, Graph
 from decisolve.losses.slopes import with_slopes
 from decisolve.solvers.branching.boxes import Boxes
 from decisolve.solvers.kernels.compiled import CompiledRunner

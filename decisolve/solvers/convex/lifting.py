@@ -14,8 +14,9 @@ import numpy as np
 from decisolve.arrays import Array
 from decisolve.constraints import FeasibleSet
 from decisolve.losses.analysis.switches import is_polynomial
+from decisolve.losses.builder import Builder
 from decisolve.losses.evaluation import evaluate
-from decisolve.losses.graph import ACTION, CACHE_SIZE, Builder, Graph
+from decisolve.losses.graph import ACTION, CACHE_SIZE, Graph
 from decisolve.losses.loss import TracedLoss
 from decisolve.losses.slopes import combine, differentiate
 from decisolve.solvers.objective import Objective

@@ -13,7 +13,8 @@ import numpy as np
 
 from decisolve.arrays import Array, leaves, map_states
 from decisolve.losses.analysis.switches import offsets_to_switches, switches
-from decisolve.losses.graph import CACHE_SIZE, Graph, subgraph
+from decisolve.losses.builder import subgraph
+from decisolve.losses.graph import CACHE_SIZE, Graph
 from decisolve.losses.slopes import combine, differentiate, with_slopes
 from decisolve.solvers.kernels.row import Row
 from decisolve.solvers.kernels.runners import runner_for
