@@ -49,3 +49,11 @@ def test_a_set_of_one_point_is_not_empty():
     space = ds.Reals(4, constraints=lambda a: [cp.norm(cp.multiply(1 / units, a) - 3) <= 0])
     decision = ds.bayes_action(lambda a, x: np.sum((a / units - 10 * x) ** 2), X, space)
     np.testing.assert_allclose(decision.action, 3 * units)
+
+
+def test_terms_that_cancel_in_a_constraint_with_abs_leave_no_rounding_behind():
+    loss, draws = lambda a, x: ((a - x) ** 2).sum(), [-9.0, -8.0]
+    near_plan = ds.Integers(2, constraints=lambda a: [0.1 * cp.norm1(a - np.array([3, 0])) <= 0.3])
+    assert ds.bayes_action(loss, draws, near_plan).action.tolist() == [0, 0]
+    between = ds.Reals(2, constraints=lambda a: [cp.abs(a - 0.1) + cp.abs(a - 0.8) <= 0.7])
+    assert ds.bayes_action(loss, draws, between).action == pytest.approx([0.1, 0.1])

@@ -299,3 +299,19 @@ def test_zero_one_takes_the_likeliest_of_many_values(space):
 def test_a_match_that_costs_more_than_a_miss_is_avoided():
     decision = ds.bayes_action(lambda a, x: 1.0 * (a == x), [0, 0, 1, 2, 2], ds.Integers(lower=0, upper=2))
     assert (decision.action, decision.risk, decision.certified) == (1, pytest.approx(0.2), True)
+
+
+def test_a_narrow_kernel_whose_divisor_overflows_at_an_outlier_keeps_its_best_action():
+    draws = np.append(np.random.default_rng(0).normal(0, 0.1, 200), -6.0)
+    loss = lambda a, x: -np.exp(100 * (a - x)) / (1 + np.exp(100 * (a - x))) ** 2
+    with np.errstate(over="ignore"):
+        least = loss(np.linspace(-0.3, 0.3, 6001)[:, None], draws).mean(axis=1).min()
+    decision = ds.bayes_action(loss, draws)
+    assert decision.certified and decision.risk <= least
+
+
+def test_a_divisor_that_overflows_under_a_root_is_no_descent():
+    draws = np.random.default_rng(2).lognormal(0, 0.3, 30)
+    loss = lambda a, x: abs(a - x) / np.sqrt(a * a + x * x)
+    decision = ds.bayes_action(loss, draws)
+    assert decision.certified and decision.risk == pytest.approx(loss(draws[:, None], draws).mean(axis=1).min())

@@ -208,7 +208,10 @@ def _eliminate(matrix: Any, limits: Array, size: int) -> tuple[Array, Array] | N
         rows = rows[rows[:, column] == 0]
         if len(rows) + len(over) * len(under) > max(2 * len(limits), 64):
             return None
-        rows = np.vstack([rows, (over[:, None] + under).reshape(-1, rows.shape[1])])
+        sums = over[:, None] + under
+        # What rounding leaves of terms that cancel would read as a constraint of its own.
+        sums[np.abs(sums) <= 1e-15 * np.abs(under)] = 0.0
+        rows = np.vstack([rows, sums.reshape(-1, rows.shape[1])])
     return rows[:, :size], rows[:, -1]
 
 

@@ -4,16 +4,16 @@ Ends are computed with the loss's own floating-point operations. Rounding keeps 
 that the loss returns inside the box, and the range over a single point is exactly the value there.
 """
 
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from decisolve.losses.evaluation import NUMPY, Backend, Inputs, run_step
-from decisolve.losses.graph import Graph, Step
+from decisolve.losses.graph import ACTION, Graph, Step
 from decisolve.losses.primitives import COMPARISONS, CURVES, Curve
 
-INF = np.inf
+INF, LARGEST = np.inf, np.finfo(np.float64).max
 
 # The ranges of every step for about this many boxes stay in the cache.
 RANGES_AT_ONCE = 2**13
@@ -53,7 +53,7 @@ def either(*flags: Any) -> Any:
 
 def step_ranges(graph: Graph, inputs: Inputs, depth: int, backend: Backend = NUMPY) -> list[Range]:
     """The range of every step. An input is a `Range`, or an array for a single point."""
-    rules = _Rules(backend)
+    rules = _Rules(backend, inputs.get(ACTION), len(graph.inputs.get(ACTION, ())))
     found: list[Range] = []
     for step in graph.steps:
         args = [found[i] for i in step.args]
@@ -77,11 +77,25 @@ def _may_fail(step: Step) -> bool:
 
 
 class _Rules:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, box: Any, rank: int) -> None:
         self.backend, self.xp, self.ops = backend, backend.xp, backend.ops
+        self.box, self.rank = box, rank
         # Ends are never NaN. Compiled, a comparison is then several times cheaper than a minimum that looks for one.
         self.lesser = np.minimum if backend is NUMPY else lambda p, q: self.xp.where(p < q, p, q)
         self.greater = np.maximum if backend is NUMPY else lambda p, q: self.xp.where(p > q, p, q)
+
+    @cached_property
+    def vast(self) -> Any:
+        """The size past which a dividend over a divisor that has overflowed means nothing.
+
+        Absurdly far out, that 0 would pass for a descent. Elsewhere it is right, as in the tail of a narrow kernel.
+        """
+        if not isinstance(self.box, Range):
+            return LARGEST
+        xp = self.xp
+        size = xp.max(xp.maximum(self.box.lo, -self.box.hi), axis=tuple(range(self.rank)))
+        # Where squares overflow, a root may hide how large the divisor is.
+        return xp.where(size > 1e130, 1e50, xp.where(size > 1e30, 1e250, LARGEST))
 
     def elementwise(self, step: Step, args: list[Range]) -> Range:
         if step.op == "where":
@@ -149,8 +163,7 @@ class _Rules:
         pole = (q.lo <= 0) & (q.hi >= 0)
         # A zero has a sign, and an end at zero leads to one infinity only if the other end shares it.
         across = (xp.signbit(q.lo) != xp.signbit(q.hi)) & ((p.lo != 0) | (p.hi != 0))
-        # Where the divisor has overflowed, and the dividend nearly has, their ratio may be anything.
-        overflows = xp.isinf(q.lo) & (q.lo == q.hi) & ((p.lo > 1e250) | (p.hi < -1e250))
+        overflows = xp.isinf(q.lo) & (q.lo == q.hi) & ((p.lo > self.vast) | (p.hi < -self.vast))
         void = overflows | ((q.lo == 0) & (q.hi == 0) & (p.lo == 0) & (p.hi == 0))
         return Range(xp.where(across, -INF, own.lo), xp.where(across, INF, own.hi), pole, pole | overflows, void)
 
