@@ -341,3 +341,26 @@ def test_data_beyond_all_of_a_counts_prior_are_refused(prior, y):
     for call in (problem.bayes_rule(prior), lambda y: problem.posterior(prior, y)):
         with pytest.raises(ds.DecisionError, match="log_weights"):
             call(y)
+
+
+@pytest.mark.parametrize(("prior", "mean"), [(stats.bernoulli(1.0), 1), (stats.poisson(0), 0)])
+def test_a_counts_prior_that_gives_its_ends_no_probability(prior, mean):
+    assert ds.Problem(squared, normal).bayes_rule(prior)(0.4) == pytest.approx(mean)
+
+
+def test_data_far_into_the_tail_of_independent_priors():
+    problem = ds.Problem(lambda a, t: (a - t[0]) ** 2, normal)
+    rule, counts = problem.bayes_rule((stats.poisson(3), stats.norm())), np.arange(100)
+    weights = stats.poisson(3).pmf(counts) * stats.norm.pdf(counts - 40)
+    assert rule([40.0, 0.0]) == pytest.approx(np.average(counts, weights=weights), abs=0.02)
+    with pytest.raises(ds.DecisionError, match="widen the prior"):
+        rule([3.0, 100.0])
+
+
+def test_finite_means_over_a_multivariate_prior_are_not_taken_to_diverge():
+    prior = stats.multivariate_normal([0, 0])
+    excess = ds.Problem(lambda a, t: np.maximum(t[0] - a, 0), normal)
+    value, error = excess.bayes_risk(lambda y: 2.5, prior, return_error=True)
+    assert abs(value - (stats.norm.pdf(2.5) - 2.5 * stats.norm.sf(2.5))) < 3 * error < 0.2 * value
+    value, error = ds.Problem(lambda a, t: (a - np.exp(t[0])) ** 2, normal).evsi(prior, return_error=True)
+    assert abs(value - (np.exp(1.5) - np.e)) < 3 * error < 0.1 * value

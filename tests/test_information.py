@@ -85,3 +85,8 @@ def test_a_loss_that_only_levels_off_once_the_state_is_known():
 def test_a_bounded_loss_on_states_that_come_near_zero():
     loss = lambda a, x: 1 - np.exp(-((a - x) ** 2))
     assert ds.evpi(loss, [1e-20, 0.5]) == pytest.approx(1 - math.exp(-1 / 16), rel=1e-8)
+
+
+def test_a_large_common_cost_does_not_hide_a_loss_without_a_lower_bound():
+    with pytest.raises(ds.Unbounded, match="state known"):
+        ds.evpi(lambda stake, x: 1e8 - np.log1p(stake * x), [-1.0, 1.0, 1.0], ds.Reals(lower=0))

@@ -312,3 +312,20 @@ def test_counts_with_a_power_tail(power):
     problem, mass = ds.Problem(lambda a, theta: a**2, stats.zipf), stats.zipf(power).pmf([1, 2])
     risk, error = problem.risk(lambda y: min(y, 3), power, return_error=True)
     assert abs(risk - (9 - mass @ [8, 5])) <= 4 * error + 1e-12 < 1e-3
+
+
+def test_a_very_narrow_window_is_no_pole():
+    problem = ds.Problem(lambda a, t: 1.0 * (abs(a - t) < 1e-7), normal)
+    assert problem.risk(lambda y: y, 0.3) == pytest.approx(2e-7 * stats.norm.pdf(0), rel=1e-4)
+
+
+def test_the_error_of_a_risk_that_rests_on_a_few_sampled_points():
+    rule = lambda y: y[:4].mean() * (abs(y[:4].mean()) > 2)
+    value, error = ds.Problem(squared, normal, n=9).risk(rule, 0.0, return_error=True)
+    assert abs(value - stats.chi2(3).sf(16) / 4) < 3 * error < value
+
+
+def test_the_worst_case_of_james_stein_is_not_drawn_to_its_pole():
+    problem = ds.Problem(lambda a, t: np.sum((a - t) ** 2), normal, ds.Reals(3))
+    worst = problem.worst_case(lambda y: (1 - 1 / (y @ y)) * y, ds.Reals(3, lower=[0, 0, 0], upper=[2, 0, 0]))
+    assert worst.risk == pytest.approx(3 - special.dawsn(2**0.5) / 2**0.5, abs=0.02)

@@ -134,7 +134,7 @@ def _least(certain: Objective, region: Region, spread: float) -> Array:
         # A loss may level off and never get there, as a logistic one does.
         size = 1 + np.abs(certain.location[0]).reshape(-1, *(1 for _ in region.space.shape))
         near, far = within(1e10 * size), within(1e15 * size)
-        if not (np.abs(near - far) <= TOLERANCE * (spread + np.abs(near))).all():
+        if not (np.abs(near - far) <= TOLERANCE * spread + 1e-10 * np.abs(near)).all():
             raise Unbounded(f"With the state known, the loss has no lower bound for some state. {error}") from None
         return np.minimum(near, far)
 

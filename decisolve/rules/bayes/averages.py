@@ -24,6 +24,7 @@ from decisolve.rules.bayes.over_density import RiskOverPrior, over_long_counts
 from decisolve.rules.bayes.policies import BayesOnAtoms, BayesOnDensity, BayesOnDraws, bayes_policy
 from decisolve.rules.bayes.priors import Atoms, Continuous, Prior
 from decisolve.rules.bayes.sampled import (
+    covers_tail,
     draws_suffice,
     followed_risk,
     on_atoms,
@@ -41,7 +42,7 @@ from decisolve.rules.model.thetas import Thetas
 from decisolve.rules.risk.curve import RiskCurve
 from decisolve.rules.risk.integration import integrate
 from decisolve.rules.risk.quasi_random import mean_and_error
-from decisolve.rules.risk.tails import check_tail, is_heavy, too_heavy
+from decisolve.rules.risk.tails import check_tail, is_heavy, may_diverge, too_heavy
 from decisolve.spaces import Integers, Region
 
 # Evaluations of the loss that a sum or an integral over both theta and the data may take.
@@ -144,8 +145,9 @@ def evsi(scorer: Scorer, model: Model, prior: Prior) -> tuple[float, float]:
         blind = replace(blind, risk=blind.risk + rest)
         if math.isinf(rest):
             raise too_heavy()
-        if prior.drawn and scorer.options is None:
-            check_tail(losses)
+        is_doubtful = prior.drawn and scorer.options is None and may_diverge(losses)
+        if is_doubtful and not covers_tail(scorer, blind.action, prior, losses):
+            raise too_heavy()
     else:
         blind, errors = solve_integrated(scorer.function, prior.law, {}, Region.of(scorer.space, 1), 1e-9)
         blind_error = float(errors[0])

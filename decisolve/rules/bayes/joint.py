@@ -22,6 +22,8 @@ from decisolve.rules.risk.quasi_random import sobol
 
 # Quantiles are read off a table at these scores, as solving for millions of them would take seconds.
 _SCORES = np.sinh(np.linspace(-4, 4, 4097))
+# A count's own quantiles are lost in rounding beyond this score. Its masses are summed to this depth instead.
+_LAST_COUNT, _DEPTH = 8.0, 400.0
 _MAX_ROUNDS = 60
 # A log weight below this is that of impossible data.
 _NEVER = -1e299
@@ -52,8 +54,12 @@ class Joint:
         """The thetas at standard normal `scores` (count, width)."""
         numbers = np.array(scores.T)
         for column, law in enumerate(self.marginals):
-            if law is not None and (exact or law.discrete):
-                numbers[column] = _quantiles(law, np.clip(numbers[column], -8, 8) if law.discrete else numbers[column])
+            if column in self._counts:
+                edges, values = self._counts[column]
+                numbers[column] = values[np.searchsorted(edges, numbers[column])]
+            elif law is not None and (exact or law.discrete):
+                limit = _LAST_COUNT if law.discrete else np.inf
+                numbers[column] = _quantiles(law, np.clip(numbers[column], -limit, limit))
             elif law is not None:
                 numbers[column] = np.interp(numbers[column], *self._tables[column])
         whole = all(law is not None and law.discrete and law.on_integers() is law for law in self.marginals)
@@ -64,6 +70,27 @@ class Joint:
         smooth = {at: law for at, law in enumerate(self.marginals) if law is not None and not law.discrete}
         values = {column: _quantiles(law, _SCORES) for column, law in smooth.items()}
         return {column: (_SCORES[~np.isnan(found)], found[~np.isnan(found)]) for column, found in values.items()}
+
+    @cached_property
+    def _counts(self) -> dict[int, tuple[Array, Array]]:
+        """For counts with short enough tails, the scores between their values, and the values."""
+        tables = {}
+        for column, law in enumerate(self.marginals):
+            if law is not None and law.discrete and (factor := Coordinate(law)).count_values(_DEPTH)[1] <= 2**16:
+                masses = np.exp(factor.log_likelihood(values := factor.values(_DEPTH))[:, 0])
+                below, above = np.cumsum(masses)[:-1], np.cumsum(masses[::-1])[-2::-1]
+                tables[column] = np.where(below < 0.5, ndtri(below), -ndtri(above)), values[:, 0]
+        return tables
+
+    def _check_followed(self, scores: Array, weights: Array) -> None:
+        """Refuse posteriors that lie beyond the tables, where theta no longer moves with its score."""
+        limits = np.array([np.inf if x is None else _LAST_COUNT if x.discrete else _SCORES[-1] for x in self.marginals])
+        limits[list(self._counts)] = _SCORES[-1]
+        if (np.einsum("pd,pd->p", weights, (np.abs(scores) > limits).any(axis=2)) > 0.01).any():
+            raise DecisionError(
+                "These data put theta so far into a tail of the prior that it cannot be followed. Check the data, or "
+                "widen the prior."
+            )
 
     def posteriors(self, model: Model, points: Array, count: int = 0, seed: int = 0) -> tuple[Thetas, Array]:
         """`count` draws for one flat data point after another, and their posterior weights (points, count)."""
@@ -84,6 +111,7 @@ class Joint:
             order = np.argsort(found[0, :, 0])
             picks = order[np.searchsorted(np.cumsum(shares[0, order]), (np.arange(count) + 0.5) / count)]
             scores[row], weights[row] = found[0, picks], 1 / count
+        self._check_followed(scores, weights)
         return self.at(scores.reshape(-1, self.width), exact=False), weights
 
 

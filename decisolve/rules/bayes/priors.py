@@ -258,5 +258,7 @@ def read_prior(prior: Any) -> Prior:
     values = factor.values(depth)
     whole = not (values % 1).any()
     atoms = Atoms.of(Thetas(values[:, 0].astype(int if whole else float)), np.exp(factor.log_likelihood(values)[:, 0]))
-    ends = tuple(row for row, end in ((0, given.lower[0]), (-1, given.upper[0])) if atoms.thetas.array[row] != end)
+    # An end that is itself likely was not cut off: the values beyond it have no probability at all.
+    bounds = (0, given.lower[0]), (-1, given.upper[0])
+    ends = tuple(row for row, end in bounds if atoms.thetas.array[row] != end and atoms.weights[row] < 1e-9)
     return replace(atoms, cut=bool(given.upper[0] == np.inf), false_ends=ends)

@@ -32,6 +32,8 @@ def sampled_risk(scorer: Scorer, model: Model, policy: Policy, prior: Prior) -> 
     if isinstance(policy, BayesOnDensity):
         policy = replace(policy, rough=True)
     laws = model.at(prior.thetas)
+    if isinstance(prior, Atoms) and prior.joint is not None and not laws.slow:
+        return followed_risk(scorer, model, policy, prior)
 
     def losses(numbers: Array) -> Array:
         thetas, points = _draw(model, prior, numbers)
@@ -52,6 +54,15 @@ def followed_risk(scorer: Scorer, model: Model, policy: Policy, prior: Atoms) ->
         return checked(scorer.paired(thetas)(np.arange(len(thetas)), policy(points))[:, 0], thetas)
 
     return sampled_mean(losses, uniforms(joint.width + laws.width, cost_of(policy)), follow=laws.by_quantiles)
+
+
+def covers_tail(scorer: Scorer, action: Array, prior: Atoms, losses: Array) -> bool:
+    """Whether the mean of an action's `losses` at the prior's draws holds up when its tail is followed."""
+    if (joint := prior.joint) is None:
+        return False
+    sampler = lambda numbers: scorer.table(action, joint.at(ndtri(numbers), exact=False))[0]
+    mean = sampled_mean(sampler, uniforms(joint.width, 2**10), follow=True)[0]
+    return bool(abs(mean - losses.mean()) <= 0.15 * np.abs(losses - np.median(losses)).mean())
 
 
 def draws_suffice(rule: BayesOnDraws) -> bool:

@@ -26,7 +26,7 @@ from decisolve.rules.model.thetas import Thetas
 from decisolve.rules.risk.integration import integrate
 from decisolve.rules.risk.quasi_random import uniforms
 from decisolve.rules.risk.shortcuts import spared
-from decisolve.rules.risk.tails import check_outliers, sampled_mean
+from decisolve.rules.risk.tails import check_outliers, clipped_mean, sampled_mean
 
 # The error allowed to a panel, by the number of continuous dimensions.
 _TOLERANCES = {1: 1e-10, 2: 1e-8}
@@ -183,8 +183,11 @@ class RiskCurve:
 
         def one(row: int) -> tuple[float, float]:
             law, loss = laws.rows([row]), lambda points: losses(np.array([row]), policy(points))[0]
-            found = sampled_mean(lambda at: loss(law.draw(at[None])[0]), numbers, follow=laws.by_quantiles)
-            if not self.is_costly and not self.rough:
+            sampler = lambda at: loss(law.draw(at[None])[0])
+            if self.rough:
+                return clipped_mean(sampler(numbers))
+            found = sampled_mean(sampler, numbers, follow=laws.by_quantiles)
+            if not self.is_costly:
                 check_outliers(found[0], law, loss)
             return found
 

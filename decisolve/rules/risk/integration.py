@@ -151,7 +151,9 @@ def _mark_poles(law: Distribution, function: Integrand, sums: _Sums, panels: _Pa
     if not len(at := np.flatnonzero((widths < finest) & (widths > finest / 8))):
         return
     sizes = np.abs(panels.values[at] - sums.centre[panels.rows[at], None])
-    at = at[sizes.max(axis=1) > 2 * sizes.min(axis=1)]
+    peaks = np.zeros(len(widths))
+    peaks[at] = sizes.max(axis=1)
+    at = at[peaks[at] > 2 * sizes.min(axis=1)]
     room = np.minimum(panels.lower - law.lower[panels.rows], law.upper[panels.rows] - panels.upper)
     if not len(at := at[room[at] > 1e7 * widths[at]]):
         return
@@ -161,6 +163,9 @@ def _mark_poles(law: Distribution, function: Integrand, sums: _Sums, panels: _Pa
     parts = (sums.terms(octaves) @ _WEIGHTS * (ends[1] - ends[0])).reshape(-1, 2, 2)
     near, far = np.abs(parts).sum(axis=2).T
     steep = (near > 0.95 * far) & (near > 1e-13 * np.abs(sums.centre[panels.rows[at]]))
+    # At the edge of a narrow window the values do not go on rising.
+    heights = np.abs(octaves.values - sums.centre[octaves.rows, None]).reshape(len(at), 2, -1)[:, 0].max(axis=1)
+    steep &= peaks[at] > 4 * heights
     sums.total[panels.rows[at[steep]]] = np.copysign(np.inf, parts[steep, 0].sum(axis=1))
 
 

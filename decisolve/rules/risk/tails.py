@@ -36,13 +36,29 @@ def is_heavy(values: Array) -> bool:
     return bool(np.partition(squares, -few)[-few:].sum() > 0.3 * squares.sum())
 
 
+def may_diverge(values: Array) -> bool:
+    """Whether the largest values grow so fast with their rarity that their mean may be infinite."""
+    if not is_heavy(values):
+        return False
+    top = np.sort(np.abs(values - np.median(values)))[-math.isqrt(len(values)) :]
+    # Hill's estimate of that power; from 1 on there is no mean. An excess over a threshold only starts steeply.
+    power = lambda sizes: np.log(sizes / sizes[0]).mean()
+    return bool(top[0] > 0 and power(top) > 0.75 and power(top[-len(top) // 4 :]) > 0.55)
+
+
 def check_tail(values: Array) -> None:
     """Refuse values that cannot be followed into their tail, if their mean may be infinite."""
+    if may_diverge(values):
+        raise too_heavy()
+
+
+def clipped_mean(values: Array) -> tuple[float, float]:
+    """For a search, a mean and its error that the chance of landing next to a pole does not sway."""
     if is_heavy(values):
-        top = np.sort(np.abs(values - np.median(values)))[-math.isqrt(len(values)) :]
-        # Hill's estimate of the power at which the values grow with their rarity. From 1 on there is no mean.
-        if top[0] > 0 and np.log(top / top[0]).mean() > 0.75:
-            raise too_heavy()
+        centre = np.median(values)
+        if level := np.sort(np.abs(values - centre))[-round(len(values) ** 0.25)]:
+            values = np.clip(values, centre - level, centre + level)
+    return mean_and_error(values)
 
 
 def sampled_mean(sampler: Sampler, numbers: Array, *, follow: bool) -> tuple[float, float]:
@@ -78,7 +94,8 @@ def sampled_mean(sampler: Sampler, numbers: Array, *, follow: bool) -> tuple[flo
     rest = _remainder(np.array(path), walkers) if chance > 0 else 0.0
     if 0 < rest < math.inf and error + rest > 0.3 * size:
         raise too_heavy()
-    error = math.hypot(body_error, error + rest / 2) if rest < math.inf else 0.0
+    # A rare event may have been seen at far fewer points than there are walkers.
+    error = math.hypot(body_error, error + rest / 2, tail / math.sqrt(max(len(rows), 1))) if rest < math.inf else 0.0
     return float(centre + body + tail + math.copysign(rest, tail)), error
 
 
