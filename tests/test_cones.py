@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import decisolve as ds
+from decisolve.solvers.branching.budget import MAX_BOXES
 
 X = np.random.default_rng(0).normal(1, 0.3, 200)
 
@@ -57,3 +58,11 @@ def test_terms_that_cancel_in_a_constraint_with_abs_leave_no_rounding_behind():
     assert ds.bayes_action(loss, draws, near_plan).action.tolist() == [0, 0]
     between = ds.Reals(2, constraints=lambda a: [cp.abs(a - 0.1) + cp.abs(a - 0.8) <= 0.7])
     assert ds.bayes_action(loss, draws, between).action == pytest.approx([0.1, 0.1])
+
+
+def test_a_root_of_what_a_budget_leaves_is_proven_although_its_shares_round(monkeypatch):
+    monkeypatch.setitem(MAX_BOXES, 2, 5000)
+    draws = np.random.default_rng(0).lognormal(0, 0.3, (3, 30)).T[:4, :2]
+    space = ds.Reals(2, lower=[0.1, 0.07], constraints=lambda a: [cp.sum(a) <= 0.3])
+    decision = ds.bayes_action(lambda a, x: 0.01 * np.sqrt(0.3 - a.sum()) - (a * a) @ x, draws, space)
+    assert decision.certified and decision.action == pytest.approx([0.23, 0.07])

@@ -62,9 +62,9 @@ def _solve_traced(objective: Objective, region: Region, tol: float) -> Solution:
 
 def _methods(objective: Objective, region: Region, convex: bool, budget: Budgeted | None) -> list[Method]:
     """The methods that apply, the quickest first."""
-    if budget and not (convex or objective.loss.has_jumps) and 0 < budget.dimensions <= MAX_DIMENSIONS:
-        return [partial(search_shares, budget)]
     space, is_small = region.space, math.prod(region.space.shape) <= MAX_DIMENSIONS
+    if budget and not (convex or objective.loss.has_jumps) and 0 < budget.dimensions <= MAX_DIMENSIONS:
+        return [partial(search_shares, budget), *[branch_and_bound] * is_small]
     is_box = not region.constrained and not isinstance(space, Intervals)
     is_scalar = is_box and not space.shape
     is_line = is_scalar and isinstance(space, Reals)
