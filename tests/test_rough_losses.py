@@ -315,3 +315,9 @@ def test_a_divisor_that_overflows_under_a_root_is_no_descent():
     loss = lambda a, x: abs(a - x) / np.sqrt(a * a + x * x)
     decision = ds.bayes_action(loss, draws)
     assert decision.certified and decision.risk == pytest.approx(loss(draws[:, None], draws).mean(axis=1).min())
+
+
+def test_an_exponential_divisor_that_overflows_first_is_no_minimum():
+    draws = np.random.default_rng(2).gamma(3, 7, 50)
+    decision = ds.bayes_action(lambda a, x: (np.exp(a) - x) ** 2 / (3 * np.exp(a) ** 2), draws)
+    assert decision.action == pytest.approx(np.log((draws**2).mean() / draws.mean()))

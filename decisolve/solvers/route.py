@@ -19,6 +19,7 @@ from decisolve.solvers.convex.cutting_planes import solve_convex_vector
 from decisolve.solvers.enumeration import compare_options, count_integers, enumerate_integers
 from decisolve.solvers.interval_scan import read_charges, scan_intervals
 from decisolve.solvers.objective import Objective
+from decisolve.solvers.overflow import short_of_overflow
 from decisolve.solvers.scalar.descent import solve_convex_scalar
 from decisolve.solvers.scalar.likeliest import choose_likeliest, matched_state
 from decisolve.solvers.scalar.sweep import MAX_SWEPT_DRAWS, sweep
@@ -41,7 +42,7 @@ def solve(objective: Objective, region: Region, tol: float) -> Solution:
         return (search_globally if space.shape or region.constrained else search_line)(objective, region, tol)
     if isinstance(space, Intervals) and (charges := read_charges(objective)):
         return scan_intervals(charges, objective, region, tol)
-    return _without_offset(_solve_traced, objective, region, tol)
+    return _without_offset(partial(short_of_overflow, _solve_traced), objective, region, tol)
 
 
 def _solve_traced(objective: Objective, region: Region, tol: float) -> Solution:
@@ -64,7 +65,7 @@ def _methods(objective: Objective, region: Region, convex: bool, budget: Budgete
     """The methods that apply, the quickest first."""
     space, is_small = region.space, math.prod(region.space.shape) <= MAX_DIMENSIONS
     if budget and not (convex or objective.loss.has_jumps) and 0 < budget.dimensions <= MAX_DIMENSIONS:
-        return [partial(search_shares, budget), *[branch_and_bound] * is_small]
+        return [partial(search_shares, budget), *([branch_and_bound] if is_small else [])]
     is_box = not region.constrained and not isinstance(space, Intervals)
     is_scalar = is_box and not space.shape
     is_line = is_scalar and isinstance(space, Reals)
