@@ -329,3 +329,9 @@ def test_the_worst_case_of_james_stein_is_not_drawn_to_its_pole():
     problem = ds.Problem(lambda a, t: np.sum((a - t) ** 2), normal, ds.Reals(3))
     worst = problem.worst_case(lambda y: (1 - 1 / (y @ y)) * y, ds.Reals(3, lower=[0, 0, 0], upper=[2, 0, 0]))
     assert worst.risk == pytest.approx(3 - special.dawsn(2**0.5) / 2**0.5, abs=0.02)
+
+
+def test_the_worst_case_of_a_rare_false_alarm():
+    problem = ds.Problem(lambda a, _: 1.0 * a, stats.laplace, [0, 1], n=3)
+    worst = problem.worst_case(lambda y: 1 * (np.median(y) > 5), ds.Reals(lower=-1, upper=0.5))
+    assert worst.risk == pytest.approx(stats.binom(3, np.exp(-4.5) / 2).sf(1), rel=0.4)

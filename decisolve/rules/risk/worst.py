@@ -29,8 +29,14 @@ def worst_on_range(curve: RiskCurve, offset: Offset, box: Box) -> tuple[Thetas, 
         # On a coarse grid, a test may only seem to read a summary.
         laws = curve.simplest(curve.model.at(grid_of(box)))[0]
     if laws.continuous > 1 or not laws.is_small(MAX_POINTS):
-        place = _roughly(RiskCurve(curve.scorer, curve.model, curve.policy, rough=True), offset, box, laws.width)
-        return place, float(risks(place)[0])
+        rough = RiskCurve(curve.scorer, curve.model, curve.policy, rough=True)
+        place = _roughly(rough, offset, box, laws.width)
+        found = [(place, float(risks(place)[0]))]
+        if not rough(place)[1][0]:
+            # The loss never varied in the small sample of the search. The full one may see a rare event.
+            grid = grid_of(box, coarse=True)
+            found += [(grid[[row]], float(risks(grid[[row]])[0])) for row in grid.spread_out(9)]
+        return max(found, key=lambda pair: pair[1])
     axes = grid_axes(box, curve.model)
     place, height = worst_case(risks, box, axes)
     if len(axes) == 1 and (actions := _actions_with_jumps(curve, grid_of(box))) is not None:
