@@ -364,3 +364,14 @@ def test_finite_means_over_a_multivariate_prior_are_not_taken_to_diverge():
     assert abs(value - (stats.norm.pdf(2.5) - 2.5 * stats.norm.sf(2.5))) < 3 * error < 0.2 * value
     value, error = ds.Problem(lambda a, t: (a - np.exp(t[0])) ** 2, normal).evsi(prior, return_error=True)
     assert abs(value - (np.exp(1.5) - np.e)) < 3 * error < 0.1 * value
+
+
+def test_data_beyond_the_quantiles_that_scipy_has_are_refused():
+    problem = ds.Problem(lambda a, theta: (a - theta[0]) ** 2, lambda theta: stats.norm(theta, 1))
+    rule = problem.bayes_rule((stats.rice(1), stats.norm()))
+    with pytest.raises(ds.DecisionError, match="cannot be followed"):
+        rule([25.0, 0.0])
+    theta = np.linspace(0, 12, 4001)
+    assert rule([8.0, 0.0]) == pytest.approx(
+        np.average(theta, weights=stats.rice(1).pdf(theta) * stats.norm.pdf(8 - theta)), abs=0.02
+    )

@@ -86,7 +86,13 @@ class Joint:
         """Refuse posteriors that lie beyond the tables, where theta no longer moves with its score."""
         limits = np.array([np.inf if x is None else _LAST_COUNT if x.discrete else _SCORES[-1] for x in self.marginals])
         limits[list(self._counts)] = _SCORES[-1]
-        if (np.einsum("pd,pd->p", weights, (np.abs(scores) > limits).any(axis=2)) > 0.01).any():
+        highest = limits.copy()
+        for column, (tried, values) in self._tables.items():
+            # Without a formula of its own, SciPy finds no upper quantile once 1 - p rounds to 1.
+            stalls = (tried[1:] > 7) & ((np.diff(values) <= 0) | (values[1:] == FAR))
+            if (law := self.marginals[column]) is not None and law.upper[0] == np.inf:
+                highest[column] = tried[:-1][stalls].min(initial=tried[-1])
+        if (np.einsum("pd,pd->p", weights, ((scores < -limits) | (scores > highest)).any(axis=2)) > 0.01).any():
             raise DecisionError(
                 "These data put theta so far into a tail of the prior that it cannot be followed. Check the data, or "
                 "widen the prior."
