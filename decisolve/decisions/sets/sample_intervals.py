@@ -10,11 +10,11 @@ import math
 import numpy as np
 
 from decisolve.arrays import Array
+from decisolve.losses.evaluation import bulk_numpy
 from decisolve.posteriors.atoms import FEW_WHOLE_VALUES, Atoms
 
 
-# A width that overflows is simply not the shortest.
-@np.errstate(over="ignore")
+@bulk_numpy()
 def intervals_of_draws(draws: Array, weights: Array | None, mass: float, kind: str) -> tuple[Array, ...]:
     """The lower ends, upper ends, achieved masses and levels of a block of problems, with `draws` (problems, n)."""
     if weights is None and kind == "equal_tailed":
