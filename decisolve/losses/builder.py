@@ -142,7 +142,7 @@ class Builder:
             return step.op == "literal" and bool(np.all(step.value == number))
 
         if op == "mul" and (equals(0, 0) or equals(1, 0)):
-            return self.literal(np.zeros(np.broadcast_shapes(*(self.steps[i].shape for i in args))))
+            return self.literal(np.zeros(self._shape_of(args)))
         if (op in ("mul", "div") and equals(1, 1)) or (op in ("add", "sub") and equals(1, 0)):
             return args[0]
         if (op == "mul" and equals(0, 1)) or (op == "add" and equals(0, 0)):

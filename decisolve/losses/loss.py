@@ -138,12 +138,14 @@ class TracedLoss(Loss):
             found.append(result.reshape(found[0].shape + self.shape * rank))
         return found
 
-    def is_convex(self, states: States, params: Params, lower: Array, upper: Array, simplex: bool = False) -> bool:
+    def is_convex(
+        self, states: States, params: Params, lower: Array, upper: Array, corners: Array | None = None
+    ) -> bool:
         """Whether the loss is proven convex in the action between `lower` and `upper`, at each of these states."""
 
         def prove(some: Any) -> bool:
             inputs = self.inputs({} if some is None else some, params)
-            return is_convex(self.graph, inputs, lower, upper, read_states=some is not None, simplex=simplex)
+            return is_convex(self.graph, inputs, lower, upper, read_states=some is not None, corners=corners)
 
         # Most proofs hold whatever the states are, and most that fail already do on the first.
         is_small = math.prod(leaves(states)[0].shape[:2]) <= 512

@@ -118,9 +118,9 @@ class Objective:
     def is_convex(self, region: Region) -> bool:
         """Whether every problem is proven convex in the action, within the bounds of `region`."""
         lower, upper = region.lower.min(axis=0), region.upper.max(axis=0)
-        simplex = isinstance(region.space, Simplex)
+        corners = np.diag(upper) if isinstance(region.space, Simplex) else None
         return isinstance(self.loss, TracedLoss) and self.loss.is_convex(
-            self.states, self.params, lower, upper, simplex
+            self.states, self.params, lower, upper, corners
         )
 
     def anchors(self, stride: int = 1) -> Any:

@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 
 from decisolve.constraints.feasible import Budgeted, feasible_sets
-from decisolve.losses.analysis.convexity import is_convex
+from decisolve.losses.analysis.matching import matched_state
 from decisolve.losses.analysis.pieces import has_pieces
-from decisolve.losses.analysis.symmetries import period, split_offset
+from decisolve.losses.analysis.symmetries import WAVES, period, split_offset
 from decisolve.solvers.black_box.global_search import search_globally
 from decisolve.solvers.black_box.line_search import search_line
 from decisolve.solvers.branching.branch_and_bound import MAX_DIMENSIONS, branch_and_bound
@@ -21,7 +21,7 @@ from decisolve.solvers.interval_scan import read_charges, scan_intervals
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.overflow import short_of_overflow
 from decisolve.solvers.scalar.descent import solve_convex_scalar
-from decisolve.solvers.scalar.likeliest import choose_likeliest, matched_state
+from decisolve.solvers.scalar.likeliest import choose_likeliest
 from decisolve.solvers.scalar.sweep import MAX_SWEPT_DRAWS, sweep
 from decisolve.solvers.separable import solve_entrywise, splits_by_entry
 from decisolve.solvers.shares import search_shares
@@ -50,7 +50,7 @@ def _solve_traced(objective: Objective, region: Region, tol: float) -> Solution:
     convex, budget = objective.is_convex(region), None
     if not convex and region.constrained:
         region, budget, convex = _within_constraints(objective, region)
-    elif not convex and isinstance(region.space, Reals):
+    elif not convex and isinstance(region.space, Reals) and objective.traced.graph.action_ops & WAVES:
         region = _one_period(objective, region)
     first, *others = _methods(objective, region, convex, budget)
     solution = first(objective, region, tol)
@@ -73,7 +73,7 @@ def _methods(objective: Objective, region: Region, convex: bool, budget: Budgete
         solve_convex_scalar: convex and is_scalar,
         solve_convex_vector: convex and not is_scalar,
         partial(solve_entrywise, solve): not convex and is_box and not is_scalar and splits_by_entry(objective, region),
-        choose_likeliest: is_scalar and objective.loss.is_zero_one and bool(matched_state(objective.traced.graph)),
+        choose_likeliest: is_scalar and bool(matched_state(objective.traced.graph)),
         sweep: is_line and has_pieces(objective.traced.graph) and objective.count <= MAX_SWEPT_DRAWS,
         search_chords: not convex and is_box and is_small,
         # The chord search hands what it leaves open to branch and bound itself.
@@ -103,8 +103,7 @@ def _within_constraints(objective: Objective, region: Region) -> tuple[Region, B
 def _is_convex_within(objective: Objective, budget: Budgeted) -> bool:
     loss = objective.traced
     lower, upper = (end.reshape(loss.shape) for end in (budget.lower, budget.lower + budget.reach))
-    inputs, corners = loss.inputs(objective.states, objective.params), budget.corners.reshape(*loss.shape, -1)
-    return is_convex(loss.graph, inputs, lower, upper, read_states=True, corners=corners)
+    return loss.is_convex(objective.states, objective.params, lower, upper, budget.corners.reshape(*loss.shape, -1))
 
 
 def _one_period(objective: Objective, region: Region) -> Region:

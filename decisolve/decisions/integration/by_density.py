@@ -6,7 +6,7 @@ from decisolve.arrays import Array
 from decisolve.decisions.integration.true_risk import TrueRisk, reach_of
 from decisolve.decisions.sets.density_profile import Profile
 from decisolve.decisions.sets.distribution_sets import mode_of
-from decisolve.losses.graph import ACTION, STATE, Graph
+from decisolve.losses.analysis.matching import matched_state
 from decisolve.losses.loss import TracedLoss
 from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.solvers.interval_scan import read_charges
@@ -20,15 +20,8 @@ def solve_by_density(true_risk: TrueRisk, region: Region) -> tuple[Solution, Arr
     if not isinstance(loss, TracedLoss) or region.constrained:
         return None
     if true_risk.distribution.discrete:
-        return _by_mode(true_risk, region) if _only_tests_for_a_hit(loss.graph) and not loss.shape else None
+        return _by_mode(true_risk, region) if matched_state(loss.graph) else None
     return _by_level(true_risk, region) if isinstance(region.space, Intervals) else None
-
-
-def _only_tests_for_a_hit(graph: Graph) -> bool:
-    """Whether the action and the state are read by nothing but `action == state`."""
-    pair = {index for index, step in enumerate(graph.steps) if step.op == "input" and step.param in (ACTION, STATE)}
-    readers = [step for step in graph.steps if pair & set(step.args)]
-    return len(pair) == 2 and all(step.op == "eq" and set(step.args) == pair for step in readers)
 
 
 def _by_mode(true_risk: TrueRisk, region: Region) -> tuple[Solution, Array] | None:

@@ -61,7 +61,7 @@ class Survey:
     def least(self, problem: Array, lo: Array, hi: Array) -> Array:
         """A bound on the risk in each box: the mean, over the cells, of the least that the loss can be."""
         (loss,) = self._ranges(self.loss.graph, problem, lo, hi, Range(*self._cells[:, problem]))
-        return np.fmax(self._mean(problem, np.where(loss.void, np.inf, loss.lo)), -np.inf)
+        return np.fmax(self._mean(problem, loss.least()), -np.inf)
 
     def slopes(self, problem: Array, lo: Array, hi: Array) -> tuple[Array, Array]:
         """Bounds (boxes, axes) on the slope of the risk; infinite along an axis that moves a jump through some mass."""

@@ -15,8 +15,8 @@ import numpy as np
 from decisolve.arrays import Array, take_rows
 from decisolve.decisions.integration.true_risk import TrueRisk
 from decisolve.losses.builder import Builder
-from decisolve.losses.graph import CACHE_SIZE, STATE, Graph
-from decisolve.losses.loss import TracedLoss, state_key
+from decisolve.losses.graph import CACHE_SIZE, STATE, Graph, state_key
+from decisolve.losses.loss import TracedLoss
 from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.distributions.landmarks import find_landmarks
 from decisolve.posteriors.distributions.quadrature import Integral, mesh_of

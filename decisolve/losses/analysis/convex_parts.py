@@ -29,14 +29,9 @@ _EPS = np.finfo(np.float64).eps
 @lru_cache(CACHE_SIZE)
 def as_curve(graph: Graph, index: int) -> Graph | None:
     """The step as an elementwise function of one affine quantity, which takes the place of the action; or None."""
-    inside, front = [], {index}
-    while len(front) > 1 or not is_polynomial(graph, max(front), 1):
-        step = graph.steps[top := max(front)]
-        if not step.elementwise:
-            return None
-        inside.append(top)
-        front = (front - {top}) | {i for i in step.args if graph.on_action[i]}
-    (base,) = front
+    base, inside = _down_to_affine(graph, index)
+    if not all(graph.steps[i].elementwise for i in inside):
+        return None
     builder = Builder()
     replace = {base: builder.input(ACTION, graph.steps[index].shape)}
     # If the two only ever meet as a difference, the state merely shifts the curve, and one proof serves every draw.
@@ -133,13 +128,9 @@ def is_squared_norm(graph: Graph, index: int, inputs: Inputs) -> bool:
 @lru_cache(CACHE_SIZE)
 def _as_form(graph: Graph, index: int) -> Graph | None:
     """The step with one affine quantity in place of the action, if each of its terms has two factors of that."""
-    inside, front = set(), {index}
-    while len(front) > 1 or not is_polynomial(graph, max(front), 1):
-        inside.add(top := max(front))
-        front = (front - {top}) | {i for i in graph.steps[top].args if graph.on_action[i]}
-    (base,) = front
+    base, inside = _down_to_affine(graph, index)
     factors = {base: 1}
-    for i in sorted(inside):
+    for i in reversed(inside):
         step = graph.steps[i]
         own = [factors.get(arg, 0) for arg in step.args]
         if step.op in ("mul", "dot") or (step.op == "div" and not own[1]):
@@ -152,6 +143,15 @@ def _as_form(graph: Graph, index: int) -> Graph | None:
         return None
     builder = Builder()
     return builder.finish([builder.copy(graph, {base: builder.input(ACTION, graph.steps[base].shape)})[index]])
+
+
+def _down_to_affine(graph: Graph, index: int) -> tuple[int, list[int]]:
+    """The last affine step through which alone the action reaches this one, and the steps after it, latest first."""
+    inside, front = [], {index}
+    while len(front) > 1 or not is_polynomial(graph, max(front), 1):
+        inside.append(top := max(front))
+        front = (front - {top}) | {i for i in graph.steps[top].args if graph.on_action[i]}
+    return front.pop(), inside
 
 
 def _data(curve: Graph) -> list[str]:

@@ -28,21 +28,13 @@ Curvature = tuple[bool, bool]
 
 
 def is_convex(
-    graph: Graph,
-    inputs: Inputs,
-    lower: Array,
-    upper: Array,
-    *,
-    read_states: bool,
-    simplex: bool = False,
-    corners: Array | None = None,
+    graph: Graph, inputs: Inputs, lower: Array, upper: Array, *, read_states: bool, corners: Array | None = None
 ) -> bool:
     """Whether the graph is convex for every draw, over the box from `lower` to `upper`.
 
-    It need only be so on the `simplex` that the box holds, or between `corners`, which run along the last axis.
+    It need only be so between the `corners` of a simplex in that box, which run along the last axis.
     `inputs` have two batch axes. Without `read_states` they lack the states, and the proof holds for any.
     """
-    corners = np.diag(upper) if simplex else corners
     with np.errstate(all="ignore"):
         box = Range(with_batch_axes(lower, 2), with_batch_axes(upper, 2))
         return _Proof(graph, inputs, box, read_states, None if corners is None else corners[..., None, :]).run()

@@ -38,6 +38,10 @@ class Range(NamedTuple):
     def is_point(self) -> bool:
         return self.lo is self.hi
 
+    def least(self, xp: Any = np) -> Any:
+        """`lo`, or inf where there is no value: a loss that is NaN rules its actions out."""
+        return self.lo if self.void is False else xp.where(self.void, INF, self.lo)
+
 
 _PLAIN = Range(0.0, 0.0)
 

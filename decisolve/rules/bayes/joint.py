@@ -59,7 +59,7 @@ class Joint:
                 numbers[column] = values[np.searchsorted(edges, numbers[column])]
             elif law is not None and (exact or law.discrete):
                 limit = _LAST_COUNT if law.discrete else np.inf
-                numbers[column] = _quantiles(law, np.clip(numbers[column], -limit, limit))
+                numbers[column] = quantiles_at(law, np.clip(numbers[column], -limit, limit))
             elif law is not None:
                 numbers[column] = np.interp(numbers[column], *self._tables[column])
         whole = all(law is not None and law.discrete and law.on_integers() is law for law in self.marginals)
@@ -68,7 +68,7 @@ class Joint:
     @cached_property
     def _tables(self) -> dict[int, tuple[Array, Array]]:
         smooth = {at: law for at, law in enumerate(self.marginals) if law is not None and not law.discrete}
-        values = {column: _quantiles(law, _SCORES) for column, law in smooth.items()}
+        values = {column: quantiles_at(law, _SCORES) for column, law in smooth.items()}
         return {column: (_SCORES[~np.isnan(found)], found[~np.isnan(found)]) for column, found in values.items()}
 
     @cached_property
@@ -233,8 +233,8 @@ def _student(df: float, mean: Array, root: Array, numbers: Array) -> Array:
     return _affine(mean, root, numbers)
 
 
-def _quantiles(law: Distribution, scores: Array) -> Array:
-    """Strictly inside a continuous support, where a model is sure to be defined."""
+def quantiles_at(law: Distribution, scores: Array) -> Array:
+    """The quantiles at normal `scores`: strictly inside a continuous support, where a model is sure to be defined."""
     values, low = np.empty(len(scores)), scores <= 0
     values[low], values[~low] = (
         law.quantile(ndtr(scores[None, low]))[0],

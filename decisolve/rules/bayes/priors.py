@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtri
 
 from decisolve.arrays import Array
 from decisolve.blocks import map_blocks
@@ -17,7 +17,7 @@ from decisolve.posteriors.distributions.distribution import Distribution
 from decisolve.posteriors.distributions.families import Multivariate, read_family
 from decisolve.posteriors.distributions.tabulated import Tabulated
 from decisolve.posteriors.reading import as_posterior
-from decisolve.rules.bayes.joint import FAR, Joint, check_resolved, inner_ends, read_joint
+from decisolve.rules.bayes.joint import FAR, Joint, check_resolved, inner_ends, quantiles_at, read_joint
 from decisolve.rules.model.factors import Coordinate
 from decisolve.rules.model.grids import MAX_POINTS
 from decisolve.rules.model.laws import Impossible, Laws, Model, check_possible
@@ -151,8 +151,7 @@ class Continuous:
         They are even in the normal score, up to `score`: there the trapezoid rule converges faster than any power.
         """
         scores = np.linspace(-score, score, count)
-        below, above = ndtr(scores[None, scores <= 0]), ndtr(-scores[None, scores > 0])
-        nodes = np.clip(np.append(self.law.quantile(below), self.law.upper_quantile(above)), *reach.array[[0, -1]])
+        nodes = np.clip(quantiles_at(self.law, scores), *reach.array[[0, -1]])
         scores, nodes = scores[np.isfinite(nodes)], nodes[np.isfinite(nodes)]
         atoms = Atoms.of(Thetas(nodes), np.exp(-(scores**2) / 2))
         kept = (np.arange(len(nodes)) % 2 == 0) & (np.abs(scores) < score - 0.75)

@@ -95,7 +95,7 @@ def _estimate(row: Row, static: tuple[Graph, tuple[int, ...]], *numbers: Any) ->
 
 def _steps_by_draw(row: Row, graph: Graph, box: Range, middle: Any) -> list[Any]:
     loss = step_ranges(graph, {**row.inputs, ACTION: box}, row.depth, row.backend)[graph.outputs[0]]
-    return [*row.evaluate(graph, middle), _least(row, loss)]
+    return [*row.evaluate(graph, middle), loss.least(row.backend.xp)]
 
 
 def _by_draw(row: Row, graph: Graph, box: Range, middle: Any, widths: list[Any]) -> list[Any]:
@@ -103,7 +103,7 @@ def _by_draw(row: Row, graph: Graph, box: Range, middle: Any, widths: list[Any])
     xp = row.backend.xp
     ranges = step_ranges(graph, {**row.inputs, ACTION: box}, row.depth, row.backend)
     loss, *slopes = (ranges[i] for i in graph.outputs)
-    (at_middle,), least = row.evaluate(subgraph(graph, graph.outputs[:1]), middle), _least(row, loss)
+    (at_middle,), least = row.evaluate(subgraph(graph, graph.outputs[:1]), middle), loss.least(row.backend.xp)
     endless = reduce(xp.maximum, widths) == np.inf
     slack = sum(xp.where(width > 0, (slope.hi - slope.lo) * width, 0.0) for slope, width in zip(slopes, widths))
     whole = xp.logical_not(either(loss.jumps, loss.holes, *(slope.holes for slope in slopes)))
@@ -118,7 +118,3 @@ def _by_draw(row: Row, graph: Graph, box: Range, middle: Any, widths: list[Any])
         results += [xp.where(g > 0, xp.fmin(g * width, extent), 0.0) for g, width in zip(steepest, widths)]
         results += [xp.where(whole, 0.0, extent)]
     return results
-
-
-def _least(row: Row, loss: Range) -> Any:
-    return loss.lo if loss.void is False else row.backend.xp.where(loss.void, np.inf, loss.lo)

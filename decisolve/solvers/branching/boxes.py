@@ -16,6 +16,9 @@ from decisolve.arrays import Array
 HUGE = 1e300
 TINY = np.finfo(np.float64).tiny
 
+# Beyond this many times the size of the posterior, an action is absurdly far out.
+HORIZON = 1e100
+
 # What stands in place of a side to cut: the box cannot be cut, or it has shrunk and is to be examined again.
 SPENT, SHRUNK = -1, -2
 

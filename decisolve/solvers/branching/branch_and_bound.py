@@ -15,7 +15,7 @@ from decisolve.errors import Infeasible
 from decisolve.losses.analysis.symmetries import WAVES
 from decisolve.losses.analysis.widths import with_proper_widths
 from decisolve.solvers.branching.bounding import Estimates, estimate, lower_bounds
-from decisolve.solvers.branching.boxes import SHRUNK, SPENT, Boxes, Grid
+from decisolve.solvers.branching.boxes import HORIZON, SHRUNK, SPENT, Boxes, Grid
 from decisolve.solvers.branching.budget import Budget
 from decisolve.solvers.branching.escape import refuse_endless_descent, refuse_pole
 from decisolve.solvers.branching.plateau import assess_warily, is_level, least_risk
@@ -111,7 +111,7 @@ class _Search:
         centre, scale = (np.broadcast_to(part, self.size) for part in objective.location)
         whole = isinstance(region.space, Integers)
         self.grid = Grid(centre, np.maximum(scale, 1.0) if whole else scale, whole)
-        self.horizon = 1e100 * (self.grid.scale + np.abs(centre))
+        self.horizon = HORIZON * (self.grid.scale + np.abs(centre))
         self.least_size = 1e-100 * np.minimum(self.grid.scale, 1.0)[:, None]
         numbers = objective.count * objective.traced.graph.width
         # What an earlier search leaves of one number's tails is seldom worth compiling for.

@@ -51,4 +51,4 @@ class Sides:
         loss = few.traced
         box = Range(*(end.reshape(-1, end.shape[-1]).T.reshape(*loss.shape, -1, 1) for end in (lo, hi)))
         found = step_ranges(loss.graph, loss.inputs(few.states, few.params) | {ACTION: box}, 2)[loss.graph.outputs[0]]
-        return (np.where(found.void, np.inf, found.lo) + np.zeros((box.lo.shape[-2], 1))).reshape(*lo.shape[:-1], -1)
+        return (found.least() + np.zeros((box.lo.shape[-2], 1))).reshape(*lo.shape[:-1], -1)

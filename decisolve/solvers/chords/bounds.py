@@ -130,7 +130,7 @@ class Bounder:
         """The (2, boxes, pairs) least and greatest loss in each of (sides, boxes, cells) boxes."""
         found = np.empty((2, lo.shape[1], len(pairs.cell)))
         for some, (loss,) in self._ranges(self.loss.graph, cells, pairs, lo, hi):
-            found[0, :, some], found[1, :, some] = _least(loss), loss.hi
+            found[0, :, some], found[1, :, some] = loss.least(), loss.hi
         return found
 
     def _derivative_ranges(self, cells: Cells, pairs: Pairs) -> tuple[Array, ...]:
@@ -141,7 +141,7 @@ class Bounder:
         sides, graph = len(cells.lo), with_bends(self.loss.graph, self.loss.shape)
         ends, derivatives = np.empty((2, 1, len(pairs.cell))), np.empty((3, sides, 1, len(pairs.cell)))
         for some, (loss, *rest) in self._ranges(graph, cells, pairs, cells.lo[:, None], cells.hi[:, None]):
-            ends[0, :, some], ends[1, :, some] = _least(loss), loss.hi
+            ends[0, :, some], ends[1, :, some] = loss.least(), loss.hi
             for side, (slope, bend) in enumerate(zip(rest, rest[sides:])):
                 broken = either(loss.jumps, loss.holes, slope.holes)
                 kinked = either(broken, bend.holes, False if self.only_ridges else slope.jumps)
@@ -168,7 +168,3 @@ def _total(pairs: Pairs, mass: Array, cells: int, rows: Array, which: Array) -> 
     """For each of (rows, pairs) values, the (rows, cells) weighted sums over `which` pairs."""
     cell = pairs.cell[which]
     return np.array([np.bincount(cell, row, cells) for row in mass[which] * rows.compress(which, 1)])
-
-
-def _least(loss: Range) -> Array:
-    return loss.lo if loss.void is False else np.where(loss.void, np.inf, loss.lo)

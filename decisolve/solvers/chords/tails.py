@@ -9,7 +9,7 @@ import numpy as np
 from decisolve.arrays import Array
 from decisolve.losses.analysis.ranges import Range, step_ranges
 from decisolve.losses.graph import ACTION, STATE
-from decisolve.solvers.branching.boxes import HUGE
+from decisolve.solvers.branching.boxes import HORIZON, HUGE
 from decisolve.solvers.objective import Objective
 
 # The ratios that cells span, in the order tried.
@@ -30,7 +30,7 @@ def tail_bound(problem: Objective, ends: Array, step: float, target: float) -> f
         loss = step_ranges(graph, inputs | {ACTION: cells}, 2)[graph.outputs[0]]
         # Absurdly far out, a loss that is NaN has overflowed: its domain ends in the cell before.
         ended = np.array(np.broadcast_to(loss.void, cells.lo.shape))
-        ended[:, :-1] |= ended[:, 1:] & (distances[:-2] > 1e100 * (step + np.abs(ends[:, :1])))
+        ended[:, :-1] |= ended[:, 1:] & (distances[:-2] > HORIZON * (step + np.abs(ends[:, :1])))
         if (bound := np.where(ended, np.inf, loss.lo).min()) > target:
             break
     return float(bound)

@@ -2,22 +2,11 @@
 
 import numpy as np
 
-from decisolve.losses.graph import ACTION, STATE, Graph
+from decisolve.losses.analysis.matching import matched_state
 from decisolve.posteriors.atoms import Atoms
 from decisolve.solvers.objective import Objective
 from decisolve.solvers.solution import Solution
 from decisolve.spaces import Integers, Region
-
-
-def matched_state(graph: Graph) -> str | None:
-    """The key of a scalar state, if the loss reads states and the action only to test that the two are equal."""
-    keys = {i: step.param for i, step in enumerate(graph.steps) if step.op == "input" and not step.shape}
-    varying = {i for i, step in enumerate(graph.steps) if step.op == "input" and step.param.startswith((ACTION, STATE))}
-    readers = [step for step in graph.steps if varying.intersection(step.args)]
-    if len(readers) != 1 or readers[0].op != "eq" or not set(readers[0].args) <= varying & keys.keys():
-        return None
-    action, state = sorted(keys[i] for i in readers[0].args)
-    return state if action == ACTION != state else None
 
 
 def choose_likeliest(objective: Objective, region: Region, tol: float) -> Solution:
